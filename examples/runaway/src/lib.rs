@@ -1,0 +1,23 @@
+//! A policy with a bug, which `hotberth demo` loads to show the host recovering.
+
+use hotberth_sdk::{Description, Job, Policy, Round, Settings};
+
+/// Looks harmless for as long as the queue is empty.
+pub struct Runaway;
+
+impl Policy for Runaway {
+    fn describe() -> Description {
+        Description::new("runaway", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+    }
+
+    fn new(_: &Settings) -> Result<Self, String> {
+        Ok(Self)
+    }
+
+    fn decide(&mut self, round: &mut Round) {
+        // The bug: the cluster does not change during a round, so this wait never ends.
+        while round.cluster().jobs().any(Job::is_waiting) {}
+    }
+}
+
+hotberth_sdk::export_policy!(Runaway);

@@ -1,0 +1,201 @@
+//! Between the generated types and the SDK's own.
+
+use crate::guest::wit::{base, cluster as wit, decisions, records};
+use crate::records::{PastJob, Profile};
+use crate::round::Answer;
+use crate::{
+    Action, Attributes, Explanation, Gpu, GpuId, Job, JobId, Mib, Node, NodeId, Plan, Rejection,
+    Request, Rules, Scope, ScopeId, Slot, Span, Status, Tenant, Time,
+};
+
+fn all<A: Into<B>, B>(items: Vec<A>) -> Vec<B> {
+    items.into_iter().map(Into::into).collect()
+}
+
+fn attributes(list: Vec<base::Attribute>) -> Attributes {
+    Attributes(list.into_iter().map(|attribute| (attribute.key, attribute.value)).collect())
+}
+
+impl From<wit::Rules> for Rules {
+    fn from(rules: wit::Rules) -> Self {
+        Self { min_run: Span(rules.min_run), max_gpus_per_user: rules.max_gpus_per_user }
+    }
+}
+
+impl From<wit::Tenant> for Tenant {
+    fn from(wit::Tenant { name, weight, max_gpus }: wit::Tenant) -> Self {
+        Self { name, weight, max_gpus }
+    }
+}
+
+impl From<wit::Node> for Node {
+    fn from(node: wit::Node) -> Self {
+        let gpu =
+            |gpu: wit::Gpu| Gpu { model: gpu.model, memory: gpu.memory.map(Mib), ready: gpu.ready };
+        Self {
+            id: NodeId(node.id),
+            name: node.name,
+            gpus: node.gpus.into_iter().map(gpu).collect(),
+            cpus: node.cpus,
+            reserved_for: node.reserved_for,
+            labels: node.labels,
+            capabilities: node.capabilities,
+            attributes: attributes(node.attributes),
+        }
+    }
+}
+
+impl From<wit::Scope> for Scope {
+    fn from(scope: wit::Scope) -> Self {
+        Self {
+            id: ScopeId(scope.id),
+            nodes: scope.nodes.into_iter().map(NodeId).collect(),
+            excluded: scope
+                .excluded
+                .iter()
+                .map(|gpu| GpuId { node: NodeId(gpu.node), index: gpu.index })
+                .collect(),
+        }
+    }
+}
+
+impl From<wit::Slot> for Slot {
+    fn from(wit::Slot { node, gpus, cpus }: wit::Slot) -> Self {
+        Self { node: NodeId(node), gpus, cpus }
+    }
+}
+
+impl From<Slot> for wit::Slot {
+    fn from(Slot { node, gpus, cpus }: Slot) -> Self {
+        Self { node: node.0, gpus, cpus }
+    }
+}
+
+impl From<wit::Status> for Status {
+    fn from(status: wit::Status) -> Self {
+        Self {
+            phase: status.phase,
+            since: Time(status.since),
+            allocation: all(status.allocation),
+            stoppable_from: Time(status.stoppable_from),
+            lease_until: status.lease_until.map(Time),
+            throttle: status.throttle,
+            frozen_on: status.frozen_on.map(all),
+            preemptions: status.preemptions,
+            ran_for: Span(status.ran_for),
+            footprint: status.footprint.map(Mib),
+        }
+    }
+}
+
+impl From<wit::Request> for Request {
+    fn from(request: wit::Request) -> Self {
+        Self {
+            name: request.name,
+            user: request.user,
+            tenant: request.tenant,
+            gpus: request.gpus,
+            cpus: request.cpus,
+            gpu_memory: request.gpu_memory.map(Mib),
+            estimate: request.estimate.map(Span),
+            time_limit: request.time_limit.map(Span),
+            urgent: request.urgent,
+            share: request.share,
+            interrupt: request.interrupt,
+            grace: Span(request.grace),
+            attributes: attributes(request.attributes),
+        }
+    }
+}
+
+impl From<wit::Job> for Job {
+    fn from(job: wit::Job) -> Self {
+        Self {
+            id: JobId(job.id),
+            submitted: Time(job.submitted),
+            scope: ScopeId(job.scope),
+            request: job.request.into(),
+            status: job.status.into(),
+        }
+    }
+}
+
+impl From<decisions::Rejection> for Rejection {
+    fn from(decisions::Rejection { plan, violation, job, detail }: decisions::Rejection) -> Self {
+        Self { plan: plan as usize, violation, job: job.map(JobId), detail }
+    }
+}
+
+impl From<Action> for decisions::Action {
+    fn from(action: Action) -> Self {
+        match action {
+            Action::Start(job, allocation, lease) => Self::Start(decisions::Start {
+                job: job.0,
+                allocation: all(allocation),
+                lease_until: lease.map(|time| time.0),
+            }),
+            Action::Stop(job, mode) => Self::Stop((job.0, mode)),
+            Action::Renew(job, until) => Self::Renew((job.0, until.0)),
+            Action::Resize(job, cpus) => Self::Resize((job.0, cpus)),
+            Action::Throttle(job, throttle) => Self::Throttle((job.0, throttle)),
+        }
+    }
+}
+
+impl From<Plan> for decisions::Plan {
+    fn from(plan: Plan) -> Self {
+        Self { actions: all(plan.actions), reason: plan.reason }
+    }
+}
+
+impl From<Answer> for decisions::Decision {
+    fn from(answer: Answer) -> Self {
+        Self {
+            plans: all(answer.plans),
+            waiting: answer.waiting.into_iter().map(|(job, reason)| (job.0, reason)).collect(),
+            wake_at: answer.wake_at.map(|time| time.0),
+            blob: answer.blob,
+        }
+    }
+}
+
+impl From<Explanation> for decisions::Explanation {
+    fn from(explanation: Explanation) -> Self {
+        let terms =
+            explanation.terms.into_iter().map(|(name, value)| decisions::Term { name, value });
+        Self { summary: explanation.summary, terms: terms.collect() }
+    }
+}
+
+impl From<records::Measurements> for Profile {
+    fn from(measured: records::Measurements) -> Self {
+        Self {
+            gpu_utilization: measured.gpu_utilization,
+            memory_utilization: measured.memory_utilization,
+            gpu_memory: measured.gpu_memory.map(Mib),
+            cpu_cores: measured.cpu_cores,
+            bytes_read: measured.bytes_read,
+            sampled_for: Span(measured.sampled_for),
+            warming_up: measured.warming_up,
+            shared: measured.shared,
+            stop_cost: measured.stop_cost.map(Span),
+            resume_cost: measured.resume_cost.map(Span),
+        }
+    }
+}
+
+impl From<records::PastJob> for PastJob {
+    fn from(job: records::PastJob) -> Self {
+        Self {
+            sequence: job.sequence,
+            id: JobId(job.id),
+            request: job.request.into(),
+            submitted: Time(job.submitted),
+            ended: Time(job.ended),
+            ran_for: Span(job.ran_for),
+            cpus: job.cpus,
+            outcome: job.outcome,
+            profile: job.profile.map(Into::into),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The component's exports, in terms of a [`Policy`]. Public only for [`export_policy`].
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+
+use bindings::exports::hotberth::policy::{job_scheduler, plugin};
+pub(crate) use bindings::hotberth::policy as wit;
+use wit::decisions::{self, Decision, Event};
+
+use crate::occupancy::{Direction, Occupancy};
+use crate::round::{News, Reasons};
+use crate::{Cluster, Job, JobId, Level, Node, Policy, Round, Scope, Settings, Time};
+
+#[allow(
+    unsafe_code,
+    missing_docs,
+    clippy::undocumented_unsafe_blocks,
+    reason = "generated ABI glue"
+)]
+pub mod bindings {
+    wit_bindgen::generate!({ path: "wit", world: "job-policy", pub_export_macro: true });
+}
+
+/// A policy with the mirror that the SDK keeps for it.
+struct Instance<P> {
+    policy: P,
+    cluster: Cluster,
+    occupancy: Occupancy,
+    reasons: Reasons,
+}
+
+/// Hides the policy's type, since a static cannot be generic.
+trait Scheduler {
+    fn decide(&mut self, now: Time, events: Vec<Event>) -> Decision;
+    fn explain(&mut self, now: Time, job: JobId) -> Option<decisions::Explanation>;
+}
+
+impl<P: Policy> Scheduler for Instance<P> {
+    fn decide(&mut self, now: Time, events: Vec<Event>) -> Decision {
+        self.cluster.now = now;
+        let mut news = News::default();
+        for event in events {
+            self.learn(event, &mut news);
+        }
+        news.changed.sort_unstable();
+        news.changed.dedup();
+
+        let mut round = Round::new(&self.cluster, &news, &mut self.occupancy, &mut self.reasons);
+        self.policy.decide(&mut round);
+        round.finish().into()
+    }
+
+    fn explain(&mut self, now: Time, job: JobId) -> Option<decisions::Explanation> {
+        self.cluster.now = now;
+        self.policy.explain(&self.cluster, self.cluster.job(job)?).map(Into::into)
+    }
+}
+
+impl<P> Instance<P> {
+    fn learn(&mut self, event: Event, news: &mut News) {
+        let Cluster { rules, nodes, scopes, tenants, jobs, .. } = &mut self.cluster;
+        match event {
+            Event::RulesChanged(changed) => *rules = changed.into(),
+            Event::TenantChanged(tenant) => {
+                drop(tenants.insert(tenant.name.clone(), tenant.into()))
+            }
+            Event::NodeChanged(node) => {
+                let node = Node::from(node);
+                self.occupancy.node_changed(&node);
+                put(nodes, node.id.index(), node);
+            }
+            Event::ScopeChanged(scope) => put(scopes, scope.id as usize, Scope::from(scope)),
+            Event::JobAdded(job) => {
+                let job = Box::new(Job::from(job));
+                self.occupancy.book(nodes, &job, job.claim(), Direction::Take);
+                news.changed.push(job.id);
+                jobs.insert(job.id, job);
+            }
+            Event::JobChanged((id, status)) => {
+                let Some(job) = jobs.get_mut(&JobId(id)) else { return };
+                self.occupancy.book(nodes, job, job.claim(), Direction::Return);
+                job.status = status.into();
+                self.occupancy.book(nodes, job, job.claim(), Direction::Take);
+                if !job.is_waiting() {
+                    self.reasons.remove(&job.id);
+                }
+                news.changed.push(job.id);
+            }
+            Event::JobEnded((id, _)) => {
+                let Some(job) = jobs.remove(&JobId(id)) else { return };
+                self.occupancy.book(nodes, &job, job.claim(), Direction::Return);
+                self.reasons.remove(&job.id);
+                news.changed.push(job.id);
+            }
+            Event::PlanRejected(rejection) => news.rejections.push(rejection.into()),
+            Event::Woken => {}
+        }
+    }
+}
+
+/// Replaces a row, or adds the next one: the host announces ids in order.
+fn put<T>(table: &mut Vec<T>, index: usize, row: T) {
+    match table.get_mut(index) {
+        Some(old) => *old = row,
+        None => table.push(row),
+    }
+}
+
+thread_local! {
+    static INSTANCE: RefCell<Option<Box<dyn Scheduler>>> = const { RefCell::new(None) };
+}
+
+fn with_instance<T>(call: impl FnOnce(&mut dyn Scheduler) -> T) -> T {
+    INSTANCE.with_borrow_mut(|instance| {
+        call(instance.as_deref_mut().expect("the host calls `configure` first"))
+    })
+}
+
+/// A trap has no message, so the host reports the last error logged before it.
+fn report_panics() {
+    std::panic::set_hook(Box::new(|panic| crate::log(Level::Error, &panic.to_string())));
+}
+
+/// Implements the world's exports for `P`.
+pub struct Guest<P>(PhantomData<P>);
+
+impl<P: Policy> plugin::Guest for Guest<P> {
+    fn describe() -> wit::base::Description {
+        report_panics();
+        P::describe().0
+    }
+
+    fn configure(settings: Vec<wit::base::Setting>) -> Result<(), String> {
+        report_panics();
+        INSTANCE.set(Some(Box::new(Instance {
+            policy: P::new(&Settings(settings))?,
+            cluster: Cluster::default(),
+            occupancy: Occupancy::default(),
+            reasons: Reasons::new(),
+        })));
+        Ok(())
+    }
+}
+
+impl<P: Policy> job_scheduler::Guest for Guest<P> {
+    fn decide(now: u64, events: Vec<Event>) -> Decision {
+        with_instance(|instance| instance.decide(Time(now), events))
+    }
+
+    fn explain(now: u64, job: u64) -> Option<decisions::Explanation> {
+        with_instance(|instance| instance.explain(Time(now), JobId(job)))
+    }
+}

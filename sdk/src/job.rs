@@ -1,0 +1,127 @@
+//! Jobs as a policy sees them.
+
+use crate::{JobId, Mib, NodeId, Phase, ScopeId, Span, StopMode, Throttle, Time};
+
+/// A job that has not ended.
+#[derive(Clone, Debug)]
+pub struct Job {
+    /// Its id.
+    pub id: JobId,
+    /// When it arrived.
+    pub submitted: Time,
+    /// Where it may run.
+    pub scope: ScopeId,
+    /// What its owner declared.
+    pub request: Request,
+    /// The part that changes.
+    pub status: Status,
+}
+
+impl Job {
+    /// Whether a plan may start it.
+    pub fn is_waiting(&self) -> bool {
+        self.status.phase == Phase::Waiting
+    }
+
+    /// How a plan may stop it now, if at all. Its nodes must support that mode too.
+    pub fn stop_mode(&self, now: Time) -> Option<StopMode> {
+        let stoppable = self.status.phase == Phase::Running && self.status.stoppable_from <= now;
+        self.request.interrupt.filter(|_| stoppable)
+    }
+
+    /// What no other job can be given. A stopping job's allocation is already on offer.
+    pub(crate) fn claim(&self) -> &[Slot] {
+        match self.status.phase {
+            Phase::Reserved | Phase::Running => &self.status.allocation,
+            Phase::Waiting | Phase::Stopping => &[],
+        }
+    }
+}
+
+/// What a job's owner declared.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// For people.
+    pub name: String,
+    /// Who submitted it.
+    pub user: String,
+    /// Whose share it counts against.
+    pub tenant: String,
+    /// May be 0.
+    pub gpus: u32,
+    /// In all; 0 reserves no cores.
+    pub cpus: u32,
+    /// On each GPU.
+    pub gpu_memory: Option<Mib>,
+    /// How long its owner expects it to run.
+    pub estimate: Option<Span>,
+    /// How long one attempt may run before it is killed.
+    pub time_limit: Option<Span>,
+    /// Whether its owner wants it to go first.
+    pub urgent: bool,
+    /// Whether it may share GPUs with one other job that also may.
+    pub share: bool,
+    /// How it may be stopped, if at all.
+    pub interrupt: Option<StopMode>,
+    /// How long it may take to save itself.
+    pub grace: Span,
+    /// Whatever else its owner said.
+    pub attributes: Attributes,
+}
+
+impl Request {
+    /// Its estimate, or else its time limit.
+    pub fn declared_time(&self) -> Option<Span> {
+        self.estimate.or(self.time_limit)
+    }
+}
+
+/// The part of a job that changes.
+#[derive(Clone, Debug)]
+pub struct Status {
+    /// Where it is in its life.
+    pub phase: Phase,
+    /// When it entered this phase.
+    pub since: Time,
+    /// Empty while it waits.
+    pub allocation: Allocation,
+    /// While it runs: the time from which it may be stopped.
+    pub stoppable_from: Time,
+    /// The end of the lease that a policy gave it.
+    pub lease_until: Option<Time>,
+    /// Limits on its traffic.
+    pub throttle: Throttle,
+    /// If it is frozen: the only allocation on which it can be started.
+    pub frozen_on: Option<Allocation>,
+    /// How often it was stopped by a plan.
+    pub preemptions: u32,
+    /// How long it held its allocation in earlier runs.
+    pub ran_for: Span,
+    /// The larger of its declared and observed memory on each GPU.
+    pub footprint: Option<Mib>,
+}
+
+/// What a job holds: one slot on each of its nodes.
+pub type Allocation = Vec<Slot>;
+
+/// The part of an allocation that lies on one node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Slot {
+    /// The node.
+    pub node: NodeId,
+    /// Positions in the node's GPUs.
+    pub gpus: Vec<u32>,
+    /// How many of its cores.
+    pub cpus: u32,
+}
+
+/// Facts that have no field of their own.
+#[derive(Clone, Debug, Default)]
+pub struct Attributes(pub(crate) Vec<(String, String)>);
+
+impl Attributes {
+    /// None means unknown.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+}

@@ -1,0 +1,90 @@
+//! Write a scheduling policy for hotberth.
+//!
+//! A policy implements [`Policy`] and is compiled to a WebAssembly component. The SDK keeps a
+//! mirror of the [`Cluster`] from the host's events, and hands the policy a [`Round`] in which to
+//! propose plans. The host checks every plan, so a policy can be wrong but cannot do harm.
+//!
+//! ```
+//! use hotberth_sdk::{Description, Policy, Queue, Round, Settings};
+//!
+//! /// Narrow jobs first.
+//! #[derive(Default)]
+//! pub struct Narrowest(Queue<u32>);
+//!
+//! impl Policy for Narrowest {
+//!     fn describe() -> Description {
+//!         Description::new("narrowest", "1.0.0", "Fewest GPUs first")
+//!     }
+//!
+//!     fn new(_: &Settings) -> Result<Self, String> {
+//!         Ok(Self::default())
+//!     }
+//!
+//!     fn decide(&mut self, round: &mut Round) {
+//!         self.0.update(round, |job| job.request.gpus);
+//!         self.0.start_strictly(round, "narrowest job waiting");
+//!     }
+//! }
+//!
+//! hotberth_sdk::export_policy!(Narrowest);
+//! ```
+
+mod cluster;
+mod convert;
+mod job;
+mod occupancy;
+mod parameters;
+mod placement;
+mod plan;
+mod queue;
+pub mod records;
+mod round;
+mod units;
+
+#[doc(hidden)]
+pub mod guest;
+
+pub use cluster::{Cluster, Gpu, Node, Rules, Scope, Tenant};
+pub use guest::wit::cluster::{Capabilities, Outcome, Phase, StopMode, Throttle};
+pub use guest::wit::decisions::Violation;
+pub use guest::wit::logging::{Level, log};
+pub use job::{Allocation, Attributes, Job, Request, Slot, Status};
+pub use parameters::{Description, ParameterValue, Settings};
+pub use placement::NoRoom;
+pub use plan::{Action, Explanation, Plan, Rejection};
+pub use queue::Queue;
+pub use round::Round;
+pub use units::{GpuId, JobId, Mib, NodeId, ScopeId, Span, Time};
+
+/// A job policy.
+///
+/// The host may drop an instance at any moment and start another, which learns the present like
+/// any other change. So derive state from the [`Cluster`], and do not assume that a plan was
+/// carried out until the cluster shows it.
+pub trait Policy: Sized + 'static {
+    /// Its name, version and parameters.
+    fn describe() -> Description;
+
+    /// Makes an instance, or says what is wrong with the settings.
+    fn new(settings: &Settings) -> Result<Self, String>;
+
+    /// Proposes plans. Called whenever something has changed.
+    fn decide(&mut self, round: &mut Round);
+
+    /// Gives the numbers behind a job's place in the queue, for `hotberth why`.
+    fn explain(&self, _cluster: &Cluster, _job: &Job) -> Option<Explanation> {
+        None
+    }
+}
+
+/// Makes a [`Policy`] the one that this crate's component exports.
+#[macro_export]
+macro_rules! export_policy {
+    ($policy:ty) => {
+        #[cfg(target_arch = "wasm32")]
+        const _: () = {
+            type Exported = $crate::guest::Guest<$policy>;
+    $crate::guest::bindings::export!(Exported with_types_in $crate::guest::bindings);
+        };
+    };
+}

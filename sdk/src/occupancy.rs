@@ -1,0 +1,121 @@
+//! What is taken: by the cluster's jobs and, during a round, by the plans proposed so far.
+
+use std::collections::BTreeMap;
+
+use crate::{Action, Cluster, Job, Mib, Node, Slot};
+
+/// Counts are signed, so that even an invalid plan can be undone exactly.
+#[derive(Debug, Default)]
+pub(crate) struct Occupancy {
+    pub nodes: Vec<NodeUse>,
+    by_user: BTreeMap<String, i64>,
+    by_tenant: BTreeMap<String, i64>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct NodeUse {
+    /// How many jobs claim each GPU.
+    pub claims: Vec<i64>,
+    pub cpus: i64,
+    // Summaries, which spare placement a look at every GPU.
+    pub ready: u32,
+    pub free: u32,
+    pub least_memory: Option<Mib>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Take = 1,
+    Return = -1,
+}
+
+impl Direction {
+    fn reversed(self) -> Self {
+        match self {
+            Self::Take => Self::Return,
+            Self::Return => Self::Take,
+        }
+    }
+}
+
+impl NodeUse {
+    fn recount(&mut self, node: &Node) {
+        let unclaimed =
+            node.gpus.iter().zip(&self.claims).filter(|&(gpu, &claims)| gpu.ready && claims <= 0);
+        self.free = unclaimed.count() as u32;
+    }
+}
+
+impl Occupancy {
+    pub fn node_changed(&mut self, node: &Node) {
+        if self.nodes.len() <= node.id.index() {
+            self.nodes.resize_with(node.id.index() + 1, NodeUse::default);
+        }
+        let used = &mut self.nodes[node.id.index()];
+        used.claims.resize(node.gpus.len(), 0);
+        used.ready = node.gpus.iter().filter(|gpu| gpu.ready).count() as u32;
+        used.least_memory = node.gpus.iter().filter_map(|gpu| gpu.memory).min();
+        used.recount(node);
+    }
+
+    pub fn book(&mut self, nodes: &[Node], job: &Job, slots: &[Slot], direction: Direction) {
+        if slots.is_empty() {
+            return;
+        }
+        let sign = direction as i64;
+        for slot in slots {
+            let Some(used) = self.nodes.get_mut(slot.node.index()) else { continue };
+            used.cpus += sign * i64::from(slot.cpus);
+            for &index in &slot.gpus {
+                if let Some(claims) = used.claims.get_mut(index as usize) {
+                    *claims += sign;
+                }
+            }
+            used.recount(&nodes[slot.node.index()]);
+        }
+        let gpus = sign * i64::from(job.request.gpus);
+        add(&mut self.by_user, &job.request.user, gpus);
+        add(&mut self.by_tenant, &job.request.tenant, gpus);
+    }
+
+    /// Books what an action would change; the other direction undoes that.
+    pub fn suppose(&mut self, cluster: &Cluster, action: &Action, direction: Direction) {
+        let (Action::Start(id, ..) | Action::Stop(id, _) | Action::Resize(id, _)) = action else {
+            return;
+        };
+        let Some(job) = cluster.job(*id) else { return };
+        match action {
+            Action::Start(_, allocation, _) => {
+                self.book(&cluster.nodes, job, allocation, direction)
+            }
+            Action::Resize(_, cpus) => {
+                for slot in job.claim() {
+                    let more = i64::from(*cpus) - i64::from(slot.cpus);
+                    self.nodes[slot.node.index()].cpus += direction as i64 * more;
+                }
+            }
+            _ => self.book(&cluster.nodes, job, job.claim(), direction.reversed()),
+        }
+    }
+
+    /// Whether starting the job would put its user or tenant over a limit.
+    pub fn over_limit(&self, cluster: &Cluster, job: &Job) -> bool {
+        let request = &job.request;
+        let exceeds = |held: &BTreeMap<String, i64>, name: &str, limit: Option<u32>| {
+            limit.is_some_and(|limit| {
+                held.get(name).unwrap_or(&0) + i64::from(request.gpus) > i64::from(limit)
+            })
+        };
+        let tenant_limit = cluster.tenant(&request.tenant).and_then(|tenant| tenant.max_gpus);
+        request.gpus > 0
+            && (exceeds(&self.by_user, &request.user, cluster.rules.max_gpus_per_user)
+                || exceeds(&self.by_tenant, &request.tenant, tenant_limit))
+    }
+}
+
+fn add(held: &mut BTreeMap<String, i64>, name: &str, gpus: i64) {
+    match held.get_mut(name) {
+        Some(total) => *total += gpus,
+        None => drop(held.insert(name.into(), gpus)),
+    }
+}

@@ -1,0 +1,176 @@
+//! Consolidated placement: a job gets as few nodes as it can, and GPUs of its own.
+
+use std::cmp::Reverse;
+
+use crate::occupancy::Occupancy;
+use crate::{Allocation, Cluster, GpuId, Job, NodeId, Scope, Slot};
+
+/// Why a job cannot start now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoRoom {
+    /// It will fit once other jobs end.
+    Busy,
+    /// It would not fit even on an idle cluster, because GPUs it needs are not ready.
+    OutOfService,
+    /// Its user or tenant would hold too many GPUs.
+    OverLimit,
+}
+
+impl NoRoom {
+    /// As a reason for waiting.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Busy => "waiting for enough GPUs and cores to come free",
+            Self::OutOfService => "needs GPUs that are out of service",
+            Self::OverLimit => "its user or tenant is at the limit on GPUs",
+        }
+    }
+}
+
+/// What one node has for one job.
+#[derive(Clone, Copy)]
+struct Offer {
+    node: NodeId,
+    ready_gpus: u32,
+    free_gpus: u32,
+    all_cpus: u32,
+    free_cpus: u32,
+}
+
+pub(crate) struct Placement<'a> {
+    cluster: &'a Cluster,
+    occupancy: &'a Occupancy,
+    job: &'a Job,
+    scope: &'a Scope,
+}
+
+impl<'a> Placement<'a> {
+    pub fn new(cluster: &'a Cluster, occupancy: &'a Occupancy, job: &'a Job) -> Self {
+        Self { cluster, occupancy, job, scope: cluster.scope(job) }
+    }
+
+    pub fn find(&self, open: impl Fn(NodeId) -> bool) -> Result<Allocation, NoRoom> {
+        if self.occupancy.over_limit(self.cluster, self.job) {
+            return Err(NoRoom::OverLimit);
+        }
+        if let Some(allocation) = &self.job.status.frozen_on {
+            return self.thaw(allocation, open);
+        }
+
+        let (gpus, cpus) = (self.job.request.gpus, self.job.request.cpus);
+        let (mut ready_gpus, mut fits_one_node, mut best) = (0, false, None::<Offer>);
+        for &node in &self.scope.nodes {
+            let offer = self.offer(node);
+            ready_gpus += offer.ready_gpus;
+            fits_one_node |= offer.ready_gpus >= gpus && offer.all_cpus >= cpus;
+            let fits = offer.free_gpus >= gpus && offer.free_cpus >= cpus;
+            if fits && best.is_none_or(|best| offer.free_gpus < best.free_gpus) && open(node) {
+                best = Some(offer);
+            }
+        }
+        match best {
+            Some(offer) => Ok(vec![self.slot(offer.node, gpus, cpus)]),
+            None if ready_gpus < gpus => Err(NoRoom::OutOfService),
+            None if fits_one_node => Err(NoRoom::Busy),
+            None => self.spread(open).ok_or(NoRoom::Busy),
+        }
+    }
+
+    /// For a job larger than any node: whole nodes, then the rest from the emptiest one left.
+    fn spread(&self, open: impl Fn(NodeId) -> bool) -> Option<Allocation> {
+        let (gpus, cpus) = (self.job.request.gpus, self.job.request.cpus);
+        let nodes = self.scope.nodes.iter().filter(|&&node| open(node));
+        let mut offers: Vec<Offer> = nodes.map(|&node| self.offer(node)).collect();
+        if offers.iter().map(|offer| offer.free_gpus).sum::<u32>() < gpus {
+            return None;
+        }
+        offers.sort_unstable_by_key(|offer| (Reverse(offer.free_gpus), offer.node));
+
+        // Cores follow GPUs in proportion; what a node cannot give comes from any that can.
+        let (mut gpus_left, mut cpus_left) = (gpus, cpus);
+        let mut shares = vec![(0, 0); offers.len()];
+        for (offer, share) in offers.iter().zip(&mut shares) {
+            if gpus_left > 0
+                && (offer.free_gpus >= gpus_left || offer.free_gpus == offer.ready_gpus)
+            {
+                let taken = offer.free_gpus.min(gpus_left);
+                let due = (u64::from(cpus) * u64::from(taken) / u64::from(gpus)) as u32;
+                *share = (taken, due.min(offer.free_cpus));
+                gpus_left -= share.0;
+                cpus_left -= share.1;
+            }
+        }
+        for (offer, share) in offers.iter().zip(&mut shares) {
+            let more = cpus_left.min(offer.free_cpus - share.1);
+            share.1 += more;
+            cpus_left -= more;
+        }
+
+        let used = offers.iter().zip(shares).filter(|&(_, share)| share != (0, 0));
+        (gpus_left == 0 && cpus_left == 0)
+            .then(|| used.map(|(offer, (gpus, cpus))| self.slot(offer.node, gpus, cpus)).collect())
+    }
+
+    fn thaw(
+        &self,
+        allocation: &Allocation,
+        open: impl Fn(NodeId) -> bool,
+    ) -> Result<Allocation, NoRoom> {
+        let gpus = || {
+            allocation
+                .iter()
+                .flat_map(|slot| slot.gpus.iter().map(|&index| GpuId { node: slot.node, index }))
+        };
+        if !gpus().all(|gpu| self.is_usable(gpu)) {
+            return Err(NoRoom::OutOfService);
+        }
+        let has_room =
+            |slot: &Slot| open(slot.node) && self.offer(slot.node).free_cpus >= slot.cpus;
+        if gpus().all(|gpu| self.is_unclaimed(gpu)) && allocation.iter().all(has_room) {
+            Ok(allocation.clone())
+        } else {
+            Err(NoRoom::Busy)
+        }
+    }
+
+    fn offer(&self, node: NodeId) -> Offer {
+        let used = &self.occupancy.nodes[node.index()];
+        let all_cpus = self.cluster.nodes[node.index()].cpus;
+        let any_gpu_will_do =
+            self.scope.excluded.is_empty() && self.job.request.gpu_memory <= used.least_memory;
+        let (ready_gpus, free_gpus) = if any_gpu_will_do {
+            (used.ready, used.free)
+        } else {
+            let free = self.usable_gpus(node).filter(|&gpu| self.is_unclaimed(gpu));
+            (self.usable_gpus(node).count() as u32, free.count() as u32)
+        };
+        Offer {
+            node,
+            ready_gpus,
+            free_gpus,
+            all_cpus: all_cpus.unwrap_or(u32::MAX),
+            free_cpus: all_cpus
+                .map_or(u32::MAX, |all| u32::try_from(i64::from(all) - used.cpus).unwrap_or(0)),
+        }
+    }
+
+    fn slot(&self, node: NodeId, gpus: u32, cpus: u32) -> Slot {
+        let free = self.usable_gpus(node).filter(|&gpu| self.is_unclaimed(gpu));
+        Slot { node, gpus: free.take(gpus as usize).map(|gpu| gpu.index).collect(), cpus }
+    }
+
+    fn usable_gpus(&self, node: NodeId) -> impl Iterator<Item = GpuId> {
+        let count = self.cluster.nodes[node.index()].gpus.len() as u32;
+        (0..count).map(move |index| GpuId { node, index }).filter(|&gpu| self.is_usable(gpu))
+    }
+
+    fn is_usable(&self, id: GpuId) -> bool {
+        let gpu = &self.cluster.nodes[id.node.index()].gpus[id.index as usize];
+        let large_enough = gpu.memory.is_none() || self.job.request.gpu_memory <= gpu.memory;
+        gpu.ready && large_enough && !self.scope.excluded.contains(&id)
+    }
+
+    fn is_unclaimed(&self, gpu: GpuId) -> bool {
+        self.occupancy.nodes[gpu.node.index()].claims[gpu.index as usize] <= 0
+    }
+}

@@ -1,0 +1,92 @@
+//! What a policy answers.
+
+use crate::{Allocation, JobId, StopMode, Throttle, Time, Violation};
+
+/// Actions that the host accepts or rejects together.
+///
+/// ```
+/// # use hotberth_sdk::{JobId, Plan, StopMode};
+/// # let (victim, urgent, allocation) = (JobId(1), JobId(2), vec![]);
+/// let plan = Plan::new("makes room for an urgent job")
+///     .stop(victim, StopMode::Checkpoint)
+///     .start(urgent, allocation);
+/// assert_eq!(plan.actions.len(), 2);
+/// ```
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// Each names another job, and sees the ones before it.
+    pub actions: Vec<Action>,
+    /// For people.
+    pub reason: String,
+}
+
+impl Plan {
+    /// A plan with no actions yet.
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self { actions: Vec::new(), reason: reason.into() }
+    }
+
+    /// Adds an action.
+    pub fn and(mut self, action: Action) -> Self {
+        self.actions.push(action);
+        self
+    }
+
+    /// Adds a start without a lease.
+    pub fn start(self, job: JobId, allocation: Allocation) -> Self {
+        self.and(Action::Start(job, allocation, None))
+    }
+
+    /// Adds a stop.
+    pub fn stop(self, job: JobId, mode: StopMode) -> Self {
+        self.and(Action::Stop(job, mode))
+    }
+}
+
+/// One step of a plan.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Starts, resumes or thaws a waiting job, optionally with the end of a lease.
+    Start(JobId, Allocation, Option<Time>),
+    /// Stops a running job and returns it to the queue.
+    Stop(JobId, StopMode),
+    /// Moves the end of a running job's lease.
+    Renew(JobId, Time),
+    /// Changes the cores that a running job holds on each of its nodes.
+    Resize(JobId, u32),
+    /// Changes the limits on a running job's traffic.
+    Throttle(JobId, Throttle),
+}
+
+/// A plan of the previous round that changed nothing.
+#[derive(Clone, Debug)]
+pub struct Rejection {
+    /// Its position among that round's plans.
+    pub plan: usize,
+    /// The rule it broke.
+    pub violation: Violation,
+    /// The job of the action at fault.
+    pub job: Option<JobId>,
+    /// For people.
+    pub detail: String,
+}
+
+/// The numbers behind a job's place in the queue.
+#[derive(Clone, Debug)]
+pub struct Explanation {
+    pub(crate) summary: String,
+    pub(crate) terms: Vec<(String, f64)>,
+}
+
+impl Explanation {
+    /// An explanation with no numbers yet.
+    pub fn new(summary: impl Into<String>) -> Self {
+        Self { summary: summary.into(), terms: Vec::new() }
+    }
+
+    /// Adds a named number.
+    pub fn term(mut self, name: impl Into<String>, value: f64) -> Self {
+        self.terms.push((name.into(), value));
+        self
+    }
+}

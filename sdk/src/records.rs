@@ -1,0 +1,84 @@
+//! What the host remembers, whichever policy was active. These work only inside the sandbox.
+
+pub use crate::guest::wit::records::Usage;
+
+use crate::guest::wit::records as host;
+use crate::{JobId, Mib, Outcome, Request, Span, Time};
+
+/// What was measured of a job. A missing figure is unknown, not zero.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    /// Percent of the time that a kernel ran, averaged over its GPUs.
+    pub gpu_utilization: Option<f64>,
+    /// Percent of the time that GPU memory was being read or written.
+    pub memory_utilization: Option<f64>,
+    /// The peak on any one GPU.
+    pub gpu_memory: Option<Mib>,
+    /// Cores kept busy, on average.
+    pub cpu_cores: Option<f64>,
+    /// Since its first start.
+    pub bytes_read: Option<u64>,
+    /// How much running time the utilisations cover.
+    pub sampled_for: Span,
+    /// It has only been seen starting up, which says nothing about its later behaviour.
+    pub warming_up: bool,
+    /// It has only been seen sharing a GPU, where attribution is noisy.
+    pub shared: bool,
+    /// From its last stop until its GPUs were free.
+    pub stop_cost: Option<Span>,
+    /// From its last resumption until it used its GPU again.
+    pub resume_cost: Option<Span>,
+}
+
+/// A job that has ended.
+#[derive(Clone, Debug)]
+pub struct PastJob {
+    /// Its position in the history; later jobs have higher ones.
+    pub sequence: u64,
+    /// The id it had.
+    pub id: JobId,
+    /// What its owner declared.
+    pub request: Request,
+    /// When it arrived.
+    pub submitted: Time,
+    /// When it ended.
+    pub ended: Time,
+    /// How long it held its allocation.
+    pub ran_for: Span,
+    /// The cores it held last.
+    pub cpus: u32,
+    /// How it ended.
+    pub outcome: Outcome,
+    /// What was measured of it.
+    pub profile: Option<Profile>,
+}
+
+/// An active job's GPU-seconds since its submission.
+pub fn job_usage(job: JobId) -> Option<Usage> {
+    host::job_usage(job.0)
+}
+
+/// A tenant's GPU-seconds from the last full hour at or before `since`, 31 days back at most.
+pub fn tenant_usage(tenant: &str, since: Time) -> Option<Usage> {
+    host::tenant_usage(tenant, since.0)
+}
+
+/// None until the job has been sampled.
+pub fn profile(job: JobId) -> Option<Profile> {
+    host::profile(job.0).map(Into::into)
+}
+
+/// The ended jobs from sequence number `first` on, oldest first, fetched as they are needed.
+pub fn history(mut first: u64) -> impl Iterator<Item = PastJob> {
+    let pages = std::iter::from_fn(move || {
+        let page = host::history(first);
+        first = page.last()?.sequence + 1;
+        Some(page)
+    });
+    pages.flatten().map(Into::into)
+}
+
+/// What a policy of this name last stored with [`Round::save`](crate::Round::save).
+pub fn blob() -> Option<Vec<u8>> {
+    host::blob()
+}

@@ -1,0 +1,107 @@
+//! Behaves as FIFO until it sees a job named `trigger`, then commits the fault it was set to.
+
+use std::hint::black_box;
+
+use hotberth_sdk::{
+    Cluster, Description, Explanation, Job, JobId, Level, NodeId, Plan, Policy, Queue, Round,
+    Settings, Slot, Span, Time, log, records,
+};
+
+const FAULTS: &[&str] = &[
+    "none",
+    "trap",
+    "loop",
+    "recurse",
+    "eat-memory",
+    "huge-list",
+    "huge-blob",
+    "flood-log",
+    "flood-imports",
+    "unknown-job",
+    "double-book",
+    "never-schedule",
+    "stay-awake",
+    "loop-in-explain",
+    "loop-in-configure",
+];
+
+/// See the crate's description.
+pub struct Faulty {
+    fault: String,
+    queue: Queue<Time>,
+}
+
+impl Policy for Faulty {
+    fn describe() -> Description {
+        Description::new("faulty", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+            .choice("fault", FAULTS, "What goes wrong")
+            .parameter("count", 1_i64, "Refused if negative")
+            .parameter("ratio", 0.5, "Unused")
+            .parameter("eager", false, "Unused")
+            .parameter("nap", Span::from_secs(1), "Unused")
+    }
+
+    fn new(settings: &Settings) -> Result<Self, String> {
+        let fault: String = settings.get("fault")?;
+        if fault == "loop-in-configure" {
+            spin();
+        }
+        if settings.get::<i64>("count")? < 0 {
+            return Err("count must not be negative".into());
+        }
+        Ok(Self { fault, queue: Queue::default() })
+    }
+
+    fn decide(&mut self, round: &mut Round) {
+        self.queue.update(round, |job| job.submitted);
+        let triggered = round.cluster().jobs().any(|job| job.request.name == "trigger");
+        let first_gpu = || vec![Slot { node: NodeId(0), gpus: vec![0], cpus: 0 }];
+        match if triggered { self.fault.as_str() } else { "none" } {
+            "trap" => panic!("the queue has a job named trigger"),
+            "loop" => spin(),
+            "recurse" => _ = recurse(1),
+            "eat-memory" => loop {
+                black_box(Vec::<u8>::with_capacity(32 << 20).leak());
+            },
+            "huge-list" => (0..300_000).for_each(|_| round.propose(Plan::new(""))),
+            "huge-blob" => round.save(vec![0; 100 << 20]),
+            "flood-log" => loop {
+                log(Level::Info, "still here");
+            },
+            "flood-imports" => loop {
+                black_box(records::blob());
+            },
+            "unknown-job" => {
+                round.propose(Plan::new("a ghost").start(JobId(u64::MAX), first_gpu()))
+            }
+            "double-book" => {
+                for job in round.cluster().jobs().filter(|job| job.is_waiting()) {
+                    round.propose(Plan::new("the more the merrier").start(job.id, first_gpu()));
+                }
+            }
+            "never-schedule" => {}
+            "stay-awake" => round.wake_at(round.now() + Span::from_secs(600)),
+            _ => self.queue.start_strictly(round, "first in line"),
+        }
+    }
+
+    fn explain(&self, _: &Cluster, _: &Job) -> Option<Explanation> {
+        if self.fault == "loop-in-explain" {
+            spin();
+        }
+        None
+    }
+}
+
+fn spin() -> ! {
+    loop {
+        black_box(());
+    }
+}
+
+#[inline(never)]
+fn recurse(depth: u64) -> u64 {
+    if depth == 0 { 0 } else { recurse(depth.wrapping_add(1)).rotate_left(1) ^ depth }
+}
+
+hotberth_sdk::export_policy!(Faulty);
