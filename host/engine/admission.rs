@@ -1,0 +1,136 @@
+//! Where a job may run, and the refusal of jobs that never could.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::Cluster;
+use crate::model::{GpuId, Interrupt, Mib, Request, Scope, ScopeId};
+use crate::text::count;
+
+/// Why a job could wait for ever.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("every node is reserved for another tenant than `{0}`")]
+    NoNode(String),
+    #[error("no GPU is of model `{asked}`; there are: {models}")]
+    NoSuchModel { asked: String, models: String },
+    #[error("the job asks for {} but its eligible nodes have {most} in all; ask for {most} or fewer", count(*.asked, "GPU"))]
+    TooManyGpus { asked: u32, most: usize },
+    #[error("the job asks for {} of {memory} but its eligible nodes have {most} that large; the largest has {largest}", count(*.asked, "GPU"))]
+    TooMuchMemory { asked: u32, memory: Mib, most: usize, largest: Mib },
+    #[error("the job asks for {} but its eligible nodes have {most} in all; ask for {most} or fewer", count(*.asked, "core"))]
+    TooManyCores { asked: u32, most: u64 },
+    #[error("the job asks for {}, but {limit}", count(*.asked, "GPU"))]
+    OverLimit { asked: u32, limit: String },
+    #[error(
+        "only a job with exactly one GPU can be frozen; choose `checkpoint`, `restart` or `never`"
+    )]
+    TooWideToFreeze,
+    #[error(
+        "freezing needs a real GPU whose driver has the checkpoint calls, and this job's nodes have none; \
+         choose `checkpoint`, `restart` or `never`"
+    )]
+    CannotFreeze,
+}
+
+/// What sets one scope apart from another.
+#[derive(Clone, Debug)]
+pub(super) struct Constraints {
+    /// Only for a tenant with reserved nodes: all others are alike.
+    tenant: Option<String>,
+    /// In lower case.
+    model: Option<String>,
+}
+
+impl Cluster {
+    /// A request's scope, with its constraints if it is the first of its kind.
+    pub(super) fn scope_for(&self, request: &Request) -> (Arc<Scope>, Option<Constraints>) {
+        let model =
+            request.gpu_model.as_deref().filter(|_| request.gpus > 0).map(str::to_lowercase);
+        let known = |tenant: Option<&String>| {
+            self.scopes
+                .iter()
+                .find(|(known, _)| known.tenant.as_ref() == tenant && known.model == model)
+        };
+        let own = Some(&request.tenant);
+        let has_nodes = || self.nodes.iter().any(|node| node.reserved_for.as_ref() == own);
+        if let Some((_, scope)) = known(own).or_else(|| known(None).filter(|_| !has_nodes())) {
+            return (scope.clone(), None);
+        }
+
+        let mut scope = Scope {
+            id: ScopeId(self.scopes.len() as u32),
+            nodes: Vec::new(),
+            excluded: Vec::new(),
+        };
+        for node in self
+            .nodes
+            .iter()
+            .filter(|node| node.reserved_for.is_none() || node.reserved_for.as_ref() == own)
+        {
+            let gpus = node.gpus.iter().zip(0..);
+            let others = gpus.filter(|(gpu, _)| {
+                model.as_ref().is_some_and(|model| !gpu.model.to_lowercase().contains(model))
+            });
+            let others: Vec<_> = others.map(|(_, index)| GpuId { node: node.id, index }).collect();
+            if model.is_none() || others.len() < node.gpus.len() {
+                scope.nodes.push(node.id);
+                scope.excluded.extend(others);
+            }
+        }
+        (Arc::new(scope), Some(Constraints { tenant: own.filter(|_| has_nodes()).cloned(), model }))
+    }
+
+    /// GPUs that are not ready count, since they may come back.
+    pub(super) fn admit(&self, request: &Request, scope: &Scope) -> Result<(), Refusal> {
+        let nodes = || scope.nodes.iter().map(|&id| self.node(id));
+        if scope.nodes.is_empty() {
+            return Err(self.why_no_node(request));
+        }
+        let suitable =
+            scope.nodes.iter().flat_map(|&node| self.suitable_gpus(scope, request, node));
+        let (asked, most) = (request.gpus, suitable.take(request.gpus as usize).count());
+        if most < asked as usize {
+            let of_any_size =
+                nodes().map(|node| node.gpus.len()).sum::<usize>() - scope.excluded.len();
+            let largest = nodes().flat_map(|node| &node.gpus).filter_map(|gpu| gpu.memory).max();
+            return Err(match request.gpu_memory.zip(largest) {
+                Some((memory, largest)) if of_any_size >= asked as usize => {
+                    Refusal::TooMuchMemory { asked, memory, most, largest }
+                }
+                _ => Refusal::TooManyGpus { asked, most: of_any_size },
+            });
+        }
+        if let Some(most) = nodes().map(|node| node.cpus.map(u64::from)).sum::<Option<u64>>()
+            && most < u64::from(request.cpus)
+        {
+            return Err(Refusal::TooManyCores { asked: request.cpus, most });
+        }
+        if let Some(limit) = self.broken_limit(request, (0, 0)) {
+            return Err(Refusal::OverLimit { asked, limit });
+        }
+        match request.interrupt {
+            Interrupt::Freeze if request.gpus != 1 => Err(Refusal::TooWideToFreeze),
+            Interrupt::Freeze if !nodes().any(|node| node.capabilities.freeze) => {
+                Err(Refusal::CannotFreeze)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn why_no_node(&self, request: &Request) -> Refusal {
+        let open = self
+            .nodes
+            .iter()
+            .filter(|node| node.reserved_for.as_ref().is_none_or(|owner| *owner == request.tenant));
+        let models: BTreeSet<&str> =
+            open.flat_map(|node| &node.gpus).map(|gpu| gpu.model.as_str()).collect();
+        match &request.gpu_model {
+            Some(asked) if !models.is_empty() => Refusal::NoSuchModel {
+                asked: asked.clone(),
+                models: Vec::from_iter(models).join(", "),
+            },
+            _ => Refusal::NoNode(request.tenant.clone()),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The present: nodes, tenants, jobs, and who claims what.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::occupancy::Occupancy;
+use crate::model::{
+    Event, Gpu, GpuId, Job, JobId, Node, NodeId, Phase, Request, Rules, Scope, Tenant,
+};
+
+#[derive(Debug)]
+pub struct Cluster {
+    pub rules: Rules,
+    pub nodes: Vec<Arc<Node>>,
+    pub tenants: BTreeMap<String, Arc<Tenant>>,
+    pub jobs: BTreeMap<JobId, Arc<Job>>,
+    pub(super) scopes: Vec<(super::admission::Constraints, Arc<Scope>)>,
+    pub(super) occupancy: Occupancy,
+}
+
+impl Cluster {
+    pub(super) fn new(rules: Rules, nodes: Vec<Node>) -> Self {
+        Self {
+            rules,
+            occupancy: Occupancy::new(&nodes),
+            nodes: nodes.into_iter().map(Arc::new).collect(),
+            tenants: BTreeMap::new(),
+            jobs: BTreeMap::new(),
+            scopes: Vec::new(),
+        }
+    }
+
+    /// The id must be the host's own, not one from a policy.
+    pub fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id.index()]
+    }
+
+    /// Such as `venus-3:7`.
+    pub fn gpu_name(&self, id: GpuId) -> String {
+        format!("{}:{}", self.node(id.node).name, id.index)
+    }
+
+    pub(super) fn is_waiting(&self, id: JobId) -> bool {
+        self.jobs.get(&id).is_some_and(|job| job.status.phase == Phase::Waiting)
+    }
+
+    pub(super) fn scope(&self, job: &Job) -> &Scope {
+        &self.scopes[job.scope.0 as usize].1
+    }
+
+    /// The GPUs of a node that are of the right model and size, ready or not.
+    pub(super) fn suitable_gpus<'a>(
+        &'a self,
+        scope: &'a Scope,
+        request: &'a Request,
+        node: NodeId,
+    ) -> impl Iterator<Item = (GpuId, &'a Gpu)> {
+        let all = self
+            .node(node)
+            .gpus
+            .iter()
+            .zip(0..)
+            .map(move |(gpu, index)| (GpuId { node, index }, gpu));
+        all.filter(|(id, gpu)| {
+            gpu.can_hold(request.gpu_memory) && scope.excluded.binary_search(id).is_err()
+        })
+    }
+
+    /// Whose limit a job would break, given what its user and tenant already hold.
+    pub(super) fn broken_limit(
+        &self,
+        request: &Request,
+        (by_user, by_tenant): (u64, u64),
+    ) -> Option<String> {
+        let tenant_limit = self.tenants.get(&request.tenant).and_then(|tenant| tenant.max_gpus);
+        let limits = [
+            ("user", &request.user, self.rules.max_gpus_per_user, by_user),
+            ("tenant", &request.tenant, tenant_limit, by_tenant),
+        ];
+        limits.into_iter().find_map(|(kind, name, limit, held)| {
+            let limit = limit.filter(|&limit| {
+                request.gpus > 0 && held + u64::from(request.gpus) > u64::from(limit)
+            })?;
+            Some(format!("{kind} `{name}` may hold {} at most", crate::text::count(limit, "GPU")))
+        })
+    }
+
+    /// The events from which a fresh instance learns the present.
+    pub(super) fn snapshot(&self) -> Vec<Event> {
+        let mut events = vec![Event::RulesChanged(self.rules)];
+        events.extend(self.tenants.values().cloned().map(Event::TenantChanged));
+        events.extend(self.nodes.iter().cloned().map(Event::NodeChanged));
+        events.extend(self.scopes.iter().map(|(_, scope)| Event::ScopeChanged(scope.clone())));
+        events.extend(self.jobs.values().cloned().map(Event::JobAdded));
+        events
+    }
+}

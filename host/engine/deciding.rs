@@ -1,0 +1,182 @@
+//! Who decides: consulting the active policy, watching it, ejecting it and swapping it.
+
+use std::sync::Arc;
+
+use super::tenure::Tenure;
+use super::{
+    Briefing, Call, Effect, Ejection, Engine, Fault, FaultKind, Identity, Policy, Understudy,
+    fallback,
+};
+use crate::model::{Decision, JobId, Phase, Span, Time};
+
+/// A policy that answers each of its own changes with another gets the rest a millisecond later.
+const ROUNDS_PER_INSTANT: usize = 8;
+/// An idle cluster is no stall while the policy means to look again within this time.
+const PATIENCE: Span = Span::HOUR;
+
+impl Engine {
+    /// Lets the policy act on what has happened, falling back for as long as policies fail.
+    pub fn schedule(&mut self) {
+        self.honour_reservations();
+        while let Err(fault) = self.consult_active().and_then(|()| self.check_progress()) {
+            self.eject(fault);
+        }
+        if self.active.is_none() {
+            self.carry_out(&fallback::IDENTITY, fallback::plans(&self.cluster));
+        }
+    }
+
+    /// When to call [`schedule`](Self::schedule) even if nothing happens.
+    pub fn next_wake(&self) -> Option<Time> {
+        let active = self.active.as_ref()?;
+        if active.has_news(self.now) {
+            return Some(self.now + Span::MILLISECOND);
+        }
+        active.wake_at.into_iter().chain(self.stall_deadline()).min()
+    }
+
+    pub fn identity(&self) -> &Arc<Identity> {
+        self.active.as_ref().map_or(&fallback::IDENTITY, |active| active.policy.identity())
+    }
+
+    /// None while the native fallback decides.
+    pub fn active_policy(&self) -> Option<&Arc<dyn Policy>> {
+        self.active.as_ref().map(|active| &active.policy)
+    }
+
+    pub fn previous_policy(&self) -> Option<&Arc<dyn Policy>> {
+        self.previous.as_ref()
+    }
+
+    /// None unless the job waits, and the host or the policy has said why.
+    pub fn waiting_reason(&self, id: JobId) -> Option<&str> {
+        match (self.job(id)?.status.phase, &self.active) {
+            (Phase::Reserved, _) => {
+                Some("its place is reserved, and it starts once the jobs there have left")
+            }
+            (Phase::Waiting, Some(active)) => active.reasons.get(&id).map(String::as_str),
+            (Phase::Waiting, None) => Some(fallback::WAITING),
+            (Phase::Running | Phase::Stopping, _) => None,
+        }
+    }
+
+    pub fn briefing(&self) -> Briefing {
+        let Call { now, records, nodes, jobs } = self.call();
+        Briefing { now, events: self.cluster.snapshot(), records: records.clone(), nodes, jobs }
+    }
+
+    /// Puts a policy in office unrehearsed, as at start-up. If it fails, it is ejected.
+    pub fn install(&mut self, policy: Arc<dyn Policy>) {
+        let identity = policy.identity().clone();
+        match Tenure::begin(policy, self.cluster.snapshot()) {
+            Ok(tenure) => self.hand_over(tenure),
+            Err(fault) => self.report_ejection(&identity, fault),
+        }
+    }
+
+    /// Starts keeping the events that the newcomer misses while it rehearses. One swap at a time.
+    pub fn begin_swap(&mut self) -> Briefing {
+        self.missed = Some(Vec::new());
+        self.briefing()
+    }
+
+    /// Switches between two decisions. If the rehearsal or the catching up failed, nothing changes.
+    pub fn finish_swap(&mut self, rehearsal: Result<Understudy, Fault>) -> Result<(), Fault> {
+        let missed = self.missed.take().unwrap_or_default();
+        let Understudy(mut tenure) = rehearsal?;
+        missed.into_iter().for_each(|event| tenure.tell(event));
+        let decision = tenure.consult(self.call(), |job| self.cluster.is_waiting(job))?;
+        self.hand_over(tenure);
+        self.act_on(decision)
+    }
+
+    fn hand_over(&mut self, tenure: Tenure) {
+        let identity = tenure.policy.identity().clone();
+        // A policy is no fallback for itself.
+        let outgoing = self.active.replace(tenure).map(|outgoing| outgoing.policy);
+        self.previous = outgoing
+            .into_iter()
+            .chain(self.previous.take())
+            .find(|policy| *policy.identity() != identity);
+        self.idle_since = None;
+    }
+
+    fn call(&self) -> Call<'_> {
+        Call {
+            now: self.now,
+            records: &self.records,
+            nodes: self.cluster.nodes.len(),
+            jobs: self.cluster.jobs.len(),
+        }
+    }
+
+    fn consult_active(&mut self) -> Result<(), Fault> {
+        for _ in 0..ROUNDS_PER_INSTANT {
+            let Self { now, cluster, records, active, .. } = self;
+            let Some(active) = active.as_mut().filter(|active| active.has_news(*now)) else {
+                break;
+            };
+            let call =
+                Call { now: *now, records, nodes: cluster.nodes.len(), jobs: cluster.jobs.len() };
+            let decision = active.consult(call, |job| cluster.is_waiting(job))?;
+            self.act_on(decision)?;
+        }
+        Ok(())
+    }
+
+    fn act_on(&mut self, decision: Decision) -> Result<(), Fault> {
+        let identity = self.identity().clone();
+        if let Some(blob) = decision.blob {
+            self.records_mut().blobs.insert(identity.name.clone(), blob.into());
+            self.effects.push(Effect::Saved(identity.name.clone()));
+        }
+        let rejections = self.carry_out(&identity, decision.plans);
+        self.active.as_mut().map_or(Ok(()), |active| active.judge(rejections))
+    }
+
+    fn check_progress(&mut self) -> Result<(), Fault> {
+        let idle = self.cluster.occupancy.is_empty() && self.stopping.is_empty();
+        let stalling = idle && self.active.is_some() && fallback::any_job_fits(&self.cluster);
+        self.idle_since = stalling.then(|| self.idle_since.unwrap_or(self.now));
+        match self.idle_since.zip(self.stall_deadline()) {
+            Some((since, deadline)) if deadline <= self.now => Err(Fault::new(
+                FaultKind::Stall,
+                format!(
+                    "it stalled: nothing ran for {} while a job that fits was waiting",
+                    self.now - since
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Patience is counted from the start of the idleness, so waking again and again is no excuse.
+    fn stall_deadline(&self) -> Option<Time> {
+        let since = self.idle_since?;
+        let will_look_again =
+            self.active.as_ref()?.wake_at.is_some_and(|time| time <= since + PATIENCE);
+        (!will_look_again).then(|| since + self.cluster.rules.stall_after)
+    }
+
+    fn eject(&mut self, fault: Fault) {
+        let identity = self.identity().clone();
+        (self.active, self.idle_since) = (None, None);
+        let successor = self.previous.take();
+        let name = successor
+            .as_ref()
+            .map_or(&fallback::IDENTITY.name, |policy| &policy.identity().name)
+            .clone();
+        self.effects.push(Effect::Ejected(Box::new(ejection(self.now, &identity, fault, name))));
+        successor.into_iter().for_each(|policy| self.install(policy));
+    }
+
+    fn report_ejection(&mut self, identity: &Identity, fault: Fault) {
+        let successor = self.identity().name.clone();
+        self.effects
+            .push(Effect::Ejected(Box::new(ejection(self.now, identity, fault, successor))));
+    }
+}
+
+fn ejection(at: Time, identity: &Identity, fault: Fault, successor: String) -> Ejection {
+    Ejection { at, name: identity.name.clone(), hash: identity.hash.clone(), fault, successor }
+}

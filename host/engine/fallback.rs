@@ -1,0 +1,100 @@
+//! The native FIFO that stands behind every plugin. It keeps no state, and is simple, not clever.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+
+use super::occupancy::Occupancy;
+use super::{Cluster, Identity};
+use crate::model::{Action, Allocation, Job, Phase, Plan, Slot};
+
+pub static IDENTITY: LazyLock<Arc<Identity>> = LazyLock::new(|| {
+    Arc::new(Identity {
+        name: "native-fifo".into(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        hash: "native".into(),
+        parameters: BTreeMap::new(),
+        parameters_hash: "native".into(),
+    })
+});
+
+pub const WAITING: &str = "queued in order of submission, under the native fallback";
+
+/// Starts jobs in order. One that must wait for others to end holds up the rest of its scope.
+pub(super) fn plans(cluster: &Cluster) -> Vec<Plan> {
+    let mut occupancy = cluster.occupancy.clone();
+    let mut blocked = vec![false; cluster.scopes.len()];
+    let mut plans = Vec::new();
+    for job in waiting(cluster) {
+        let blocked = &mut blocked[job.scope.0 as usize];
+        if *blocked
+            || cluster.broken_limit(&job.request, occupancy.held_by_owners(&job.request)).is_some()
+        {
+            continue;
+        }
+        match first_fit(cluster, Some(&occupancy), job) {
+            Some(allocation) => {
+                occupancy.exchange(job, &[], &allocation);
+                let actions = vec![Action::Start { job: job.id, allocation, lease_until: None }];
+                plans.push(Plan { actions, reason: "first in line".into() });
+            }
+            None => *blocked = first_fit(cluster, None, job).is_some(),
+        }
+    }
+    plans
+}
+
+/// Whether a waiting job could run if nothing else did.
+pub(super) fn any_job_fits(cluster: &Cluster) -> bool {
+    waiting(cluster).any(|job| {
+        cluster.broken_limit(&job.request, (0, 0)).is_none()
+            && first_fit(cluster, None, job).is_some()
+    })
+}
+
+fn waiting(cluster: &Cluster) -> impl Iterator<Item = &Job> {
+    cluster.jobs.values().map(AsRef::as_ref).filter(|job| job.status.phase == Phase::Waiting)
+}
+
+/// The first node that holds the whole job, or else whatever is free on each in turn. With no
+/// occupancy, the cluster is taken to be idle.
+fn first_fit(cluster: &Cluster, occupancy: Option<&Occupancy>, job: &Job) -> Option<Allocation> {
+    let (scope, request) = (cluster.scope(job), &job.request);
+    let free = scope.nodes.iter().map(|&node| {
+        let gpus = cluster.suitable_gpus(scope, request, node);
+        let gpus = gpus.filter(|&(id, gpu)| {
+            gpu.ready && occupancy.is_none_or(|used| used.claimants(id).is_empty())
+        });
+        let all_cpus = cluster.node(node).cpus.unwrap_or(u32::MAX);
+        let cpus = occupancy.map_or(all_cpus, |used| used.free_cpus(cluster.node(node)));
+        Slot { node, gpus: gpus.map(|(id, _)| id.index).collect(), cpus }
+    });
+    let free: Vec<Slot> = free.collect();
+
+    if let Some(frozen_on) = &job.status.frozen_on {
+        let covers = |free: &Slot, own: &Slot| {
+            free.node == own.node
+                && free.cpus >= own.cpus
+                && own.gpus.iter().all(|gpu| free.gpus.contains(gpu))
+        };
+        return frozen_on
+            .iter()
+            .all(|own| free.iter().any(|free| covers(free, own)))
+            .then(|| frozen_on.clone());
+    }
+
+    let (mut gpus, mut cpus) = (request.gpus as usize, request.cpus);
+    let whole = free.iter().position(|slot| slot.gpus.len() >= gpus && slot.cpus >= cpus);
+    let mut allocation = Vec::new();
+    for mut slot in free.into_iter().skip(whole.unwrap_or(0)) {
+        slot.gpus.truncate(gpus);
+        slot.cpus = slot.cpus.min(cpus);
+        (gpus, cpus) = (gpus - slot.gpus.len(), cpus - slot.cpus);
+        if whole.is_some() || !slot.gpus.is_empty() || slot.cpus > 0 {
+            allocation.push(slot);
+        }
+        if (gpus, cpus) == (0, 0) {
+            return Some(allocation);
+        }
+    }
+    None
+}

@@ -1,0 +1,298 @@
+//! GPU-seconds received and deserved, by each tenant and each job.
+//!
+//! Between two entries every rate is constant, so an account is brought up to date only when one
+//! of its own jobs changes.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::model::{JobId, Request, Span, Tenant, Time, Usage};
+
+const MARKS_KEPT: u64 = 31 * 24;
+
+/// A change in what a job wants or holds.
+#[derive(Clone, Copy, Debug)]
+pub enum Entry<'a> {
+    Join { tenant: &'a str, gpus: u32 },
+    Hold,
+    Release,
+    Leave,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Ledger {
+    gpus: u64,
+    positions: BTreeMap<String, usize>,
+    accounts: Vec<Account>,
+    jobs: BTreeMap<JobId, JobAccount>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Account {
+    weight: f64,
+    quota: f64,
+    active: u64,
+    demand: u64,
+    held: u64,
+    as_of: Time,
+    total: Usage,
+    /// The total at each recent full hour up to `as_of`.
+    marks: VecDeque<(Time, Usage)>,
+    /// Jobs of one size deserve alike, so one integral serves them all.
+    sizes: BTreeMap<u32, Size>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Size {
+    jobs: u64,
+    deserved: f64,
+}
+
+#[derive(Clone, Debug)]
+struct JobAccount {
+    account: usize,
+    gpus: u32,
+    deserved_before: f64,
+    held_for: Span,
+    held_since: Option<Time>,
+}
+
+impl Ledger {
+    pub fn new(gpus: u64) -> Self {
+        Self { gpus, ..Self::default() }
+    }
+
+    /// Opens an account, or changes its weight. Either changes every quota.
+    pub fn set_weight(&mut self, now: Time, tenant: &str, weight: f64) -> usize {
+        let position = *self.positions.entry(tenant.into()).or_insert(self.accounts.len());
+        if position == self.accounts.len() {
+            self.accounts.push(Account { as_of: now, ..Account::default() });
+        }
+        self.accounts[position].weight = weight;
+        let weights: f64 = self.accounts.iter().map(|account| account.weight).sum();
+        for account in &mut self.accounts {
+            account.advance(now);
+            account.quota = self.gpus as f64 * account.weight / weights;
+        }
+        position
+    }
+
+    /// Opens an account with the default weight, unless there is one.
+    pub fn open(&mut self, now: Time, tenant: &str) -> usize {
+        let known = self.positions.get(tenant).copied();
+        known.unwrap_or_else(|| self.set_weight(now, tenant, Tenant::default_weight()))
+    }
+
+    /// Entries come in order of time. Jobs without GPUs take no part.
+    pub fn record(&mut self, now: Time, id: JobId, entry: Entry<'_>) {
+        if let Entry::Join { tenant, gpus } = entry {
+            return self.join(now, id, tenant, gpus);
+        }
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let account = &mut self.accounts[job.account];
+        account.advance(now);
+        if let Some(since) = job.held_since.take() {
+            job.held_for += now - since;
+            account.held -= u64::from(job.gpus);
+        }
+        match entry {
+            Entry::Hold => {
+                job.held_since = Some(now);
+                account.held += u64::from(job.gpus);
+            }
+            Entry::Leave => {
+                account.remove(job.gpus);
+                self.jobs.remove(&id);
+            }
+            Entry::Release | Entry::Join { .. } => {}
+        }
+    }
+
+    fn join(&mut self, now: Time, id: JobId, tenant: &str, gpus: u32) {
+        if gpus == 0 {
+            return;
+        }
+        let position = self.open(now, tenant);
+        let account = &mut self.accounts[position];
+        account.advance(now);
+        let deserved_before = account.add(gpus);
+        self.jobs.insert(
+            id,
+            JobAccount {
+                account: position,
+                gpus,
+                deserved_before,
+                held_for: Span::ZERO,
+                held_since: None,
+            },
+        );
+    }
+
+    pub fn job_usage(&self, now: Time, id: JobId) -> Option<Usage> {
+        let job = self.jobs.get(&id)?;
+        let account = &self.accounts[job.account];
+        let unbooked = account.job_share(job.gpus) * (now - account.as_of).as_secs_f64();
+        let deserved = account.sizes.get(&job.gpus)?.deserved + unbooked - job.deserved_before;
+        let held_for = job.held_for + job.held_since.map_or(Span::ZERO, |since| now - since);
+        Some(Usage {
+            received: held_for.as_secs_f64() * f64::from(job.gpus),
+            deserved,
+            entitled: deserved,
+        })
+    }
+
+    /// From the last full hour at or before `since`, 31 days back at most.
+    pub fn tenant_usage(&self, now: Time, tenant: &str, since: Time) -> Option<Usage> {
+        let account = &self.accounts[*self.positions.get(tenant)?];
+        let from = full_hour(since.min(now)).max(oldest_mark(now));
+        let before = if from >= account.as_of {
+            account.total_at(from)
+        } else {
+            let mark = account.marks.binary_search_by_key(&from, |&(time, _)| time);
+            mark.map_or_else(|_| Usage::default(), |position| account.marks[position].1)
+        };
+        Some(account.total_at(now) - before)
+    }
+
+    /// Each tenant's usage since its account was opened.
+    pub fn totals(&self, now: Time) -> impl Iterator<Item = Usage> {
+        self.accounts.iter().map(move |account| account.total_at(now))
+    }
+}
+
+impl Account {
+    fn share(&self) -> f64 {
+        self.quota.min(self.demand as f64)
+    }
+
+    fn job_share(&self, gpus: u32) -> f64 {
+        (self.share() / self.active.max(1) as f64).min(f64::from(gpus))
+    }
+
+    fn total_at(&self, time: Time) -> Usage {
+        let seconds = (time - self.as_of).as_secs_f64();
+        Usage {
+            received: self.total.received + self.held as f64 * seconds,
+            deserved: self.total.deserved + self.share() * seconds,
+            entitled: self.total.entitled + self.quota * seconds,
+        }
+    }
+
+    fn advance(&mut self, now: Time) {
+        if now <= self.as_of {
+            return;
+        }
+        let mut hour = (full_hour(self.as_of) + Span::HOUR).max(oldest_mark(now));
+        while hour <= now {
+            if self.marks.len() as u64 > MARKS_KEPT {
+                self.marks.pop_front();
+            }
+            self.marks.push_back((hour, self.total_at(hour)));
+            hour = hour + Span::HOUR;
+        }
+        let (each, seconds) = (self.job_share(u32::MAX), (now - self.as_of).as_secs_f64());
+        for (&gpus, size) in &mut self.sizes {
+            size.deserved += each.min(f64::from(gpus)) * seconds;
+        }
+        (self.total, self.as_of) = (self.total_at(now), now);
+    }
+
+    /// Returns the integral for that size so far.
+    fn add(&mut self, gpus: u32) -> f64 {
+        self.active += 1;
+        self.demand += u64::from(gpus);
+        let size = self.sizes.entry(gpus).or_default();
+        size.jobs += 1;
+        size.deserved
+    }
+
+    fn remove(&mut self, gpus: u32) {
+        self.active -= 1;
+        self.demand -= u64::from(gpus);
+        let size = self.sizes.entry(gpus).or_default();
+        size.jobs -= 1;
+        if size.jobs == 0 {
+            self.sizes.remove(&gpus);
+        }
+    }
+}
+
+fn full_hour(time: Time) -> Time {
+    Time(time.0 - time.0 % Span::HOUR.0)
+}
+
+fn oldest_mark(now: Time) -> Time {
+    Time(full_hour(now).0.saturating_sub(MARKS_KEPT * Span::HOUR.0))
+}
+
+/// The entries of jobs whose lives are already known, for replaying into a ledger.
+#[derive(Default)]
+pub struct Journal<'a>(Vec<(Time, JobId, Entry<'a>)>);
+
+impl<'a> Journal<'a> {
+    /// A run or a job without an end is still going on.
+    pub fn add(
+        &mut self,
+        id: JobId,
+        request: &'a Request,
+        (submitted, ended): (Time, Option<Time>),
+        runs: impl IntoIterator<Item = (Time, Option<Time>)>,
+    ) {
+        self.0.push((submitted, id, Entry::Join { tenant: &request.tenant, gpus: request.gpus }));
+        for (start, end) in runs {
+            self.0.push((start, id, Entry::Hold));
+            self.0.extend(end.map(|end| (end, id, Entry::Release)));
+        }
+        self.0.extend(ended.map(|ended| (ended, id, Entry::Leave)));
+    }
+
+    pub fn in_order(mut self) -> impl Iterator<Item = (Time, JobId, Entry<'a>)> {
+        self.0.sort_by_key(|&(time, ..)| time);
+        self.0.into_iter()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hours(hours: u64) -> Time {
+        Time(hours * Span::HOUR.0)
+    }
+
+    fn ledger() -> Ledger {
+        let mut ledger = Ledger::new(8);
+        ledger.set_weight(Time(0), "a", 1.0);
+        ledger.set_weight(Time(0), "b", 1.0);
+        ledger.record(Time(0), JobId(1), Entry::Join { tenant: "a", gpus: 1 });
+        ledger.record(Time(0), JobId(2), Entry::Join { tenant: "a", gpus: 6 });
+        ledger.record(Time(0), JobId(2), Entry::Hold);
+        ledger
+    }
+
+    #[test]
+    fn a_job_deserves_its_size_or_an_equal_part_of_the_quota() {
+        let mut ledger = ledger();
+        let usage = |ledger: &Ledger, now, id| {
+            ledger.job_usage(now, JobId(id)).map(|u| (u.received, u.deserved))
+        };
+        assert_eq!(usage(&ledger, hours(1), 1), Some((0.0, 3_600.0)));
+        assert_eq!(usage(&ledger, hours(1), 2), Some((21_600.0, 7_200.0)));
+        ledger.record(hours(1), JobId(1), Entry::Leave);
+        ledger.record(hours(1), JobId(2), Entry::Release);
+        assert_eq!(usage(&ledger, hours(2), 1), None);
+        assert_eq!(usage(&ledger, hours(2), 2), Some((21_600.0, 21_600.0)));
+    }
+
+    #[test]
+    fn a_tenants_window_starts_on_the_hour_and_reaches_back_a_month() {
+        let mut ledger = ledger();
+        ledger.record(hours(1_000), JobId(2), Entry::Leave);
+        let received =
+            |since| ledger.tenant_usage(hours(1_002), "a", since).unwrap().received / 3_600.0;
+        assert_eq!(received(hours(999) + Span::from_secs(1_800)), 6.0);
+        assert_eq!(received(hours(1_001)), 0.0);
+        assert_eq!(received(Time(0)), 6.0 * (31.0 * 24.0 - 2.0));
+        let idle = ledger.tenant_usage(hours(1_002), "b", hours(1_001)).unwrap();
+        assert_eq!(idle, Usage { received: 0.0, deserved: 0.0, entitled: 4.0 * 3_600.0 });
+    }
+}

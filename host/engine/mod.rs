@@ -1,0 +1,164 @@
+//! The synchronous core. It turns what happened into what to do, and has no clock, thread or I/O.
+//!
+//! A driver [advances](Engine::advance) the time, reports everything that happened in that instant,
+//! calls [`Engine::schedule`], and carries out the [effects](Engine::drain_effects).
+
+mod admission;
+mod cluster;
+mod deciding;
+mod fallback;
+mod jobs;
+mod ledger;
+mod occupancy;
+mod plans;
+mod policy;
+mod records;
+mod tenure;
+#[cfg(test)]
+mod tests;
+mod validator;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+pub use admission::Refusal;
+pub use cluster::Cluster;
+pub use jobs::Pause;
+pub use ledger::{Entry, Journal, Ledger};
+pub use plans::Warrant;
+pub use policy::{Call, Ejection, Fault, FaultKind, Identity, Instance, Policy};
+pub use records::{HISTORY_KEPT, Records};
+pub use tenure::{Briefing, Understudy};
+
+use crate::model::{
+    Event, Gpu, GpuId, Job, JobId, Node, PastJob, Rejection, Rules, StopMode, Tenant, Time,
+};
+
+/// Something for the driver to do, or to know.
+#[derive(Clone, Debug)]
+pub enum Effect {
+    /// Start, resume or thaw a job on its allocation.
+    Launch {
+        job: Arc<Job>,
+        warrant: Warrant,
+    },
+    /// Answer with `stopped`, `stop_failed` or `end`.
+    Stop {
+        job: JobId,
+        mode: StopMode,
+        warrant: Warrant,
+    },
+    /// End a cancelled job's processes, and answer with `end`.
+    Kill(JobId),
+    Changed(Arc<Job>),
+    Ended(Arc<PastJob>),
+    Rejected(Arc<Rejection>),
+    Ejected(Box<Ejection>),
+    /// The policy of this name has replaced its blob.
+    Saved(String),
+}
+
+pub struct Engine {
+    now: Time,
+    cluster: Cluster,
+    records: Arc<Records>,
+    reservations: BTreeMap<JobId, plans::Reservation>,
+    stopping: BTreeSet<JobId>,
+    cancelled: BTreeSet<JobId>,
+    /// None while the native fallback decides.
+    active: Option<tenure::Tenure>,
+    /// The last good policy.
+    previous: Option<Arc<dyn Policy>>,
+    /// During a swap: what happened since the newcomer's briefing.
+    missed: Option<Vec<Event>>,
+    /// Since when nothing has run although a job could.
+    idle_since: Option<Time>,
+    effects: Vec<Effect>,
+}
+
+impl Engine {
+    /// Node ids must be their positions. The native fallback decides until a policy is installed.
+    pub fn new(now: Time, rules: Rules, nodes: Vec<Node>, tenants: Vec<Tenant>) -> Self {
+        let mut records = Records::default();
+        records.ledger = Ledger::new(nodes.iter().map(|node| node.gpus.len() as u64).sum());
+        let mut engine = Self {
+            now,
+            cluster: Cluster::new(rules, nodes),
+            records: Arc::new(records),
+            reservations: BTreeMap::new(),
+            stopping: BTreeSet::new(),
+            cancelled: BTreeSet::new(),
+            active: None,
+            previous: None,
+            missed: None,
+            idle_since: None,
+            effects: Vec::new(),
+        };
+        tenants.into_iter().for_each(|tenant| engine.set_tenant(tenant));
+        engine
+    }
+
+    /// Time never goes back.
+    pub fn advance(&mut self, now: Time) {
+        self.now = self.now.max(now);
+    }
+
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    pub fn job(&self, id: JobId) -> Option<&Arc<Job>> {
+        self.cluster.jobs.get(&id)
+    }
+
+    pub fn records(&self) -> &Records {
+        &self.records
+    }
+
+    /// Drivers use this only to bring back what an earlier engine knew.
+    pub fn records_mut(&mut self) -> &mut Records {
+        Arc::make_mut(&mut self.records)
+    }
+
+    /// Moves the effects so far to the end of a list.
+    pub fn drain_effects(&mut self, into: &mut Vec<Effect>) {
+        into.append(&mut self.effects);
+    }
+
+    pub fn set_tenant(&mut self, tenant: Tenant) {
+        let now = self.now;
+        self.records_mut().ledger.set_weight(now, &tenant.name, tenant.weight);
+        self.announce_tenant(tenant);
+    }
+
+    /// A job already on a GPU that stops being ready runs on; one reserved for it waits again.
+    pub fn set_gpu(&mut self, id: GpuId, gpu: Gpu) {
+        let node = &mut self.cluster.nodes[id.node.index()];
+        if node.gpus[id.index as usize] == gpu {
+            return;
+        }
+        Arc::make_mut(node).gpus[id.index as usize] = gpu;
+        let event = Event::NodeChanged(node.clone());
+        self.emit(event);
+        self.withdraw_reservations(|job, _| job.gpu_ids().any(|reserved| reserved == id));
+    }
+
+    fn announce_tenant(&mut self, tenant: Tenant) {
+        let tenant = Arc::new(tenant);
+        self.cluster.tenants.insert(tenant.name.clone(), tenant.clone());
+        self.emit(Event::TenantChanged(tenant));
+    }
+
+    fn emit(&mut self, event: Event) {
+        if let Some(missed) = &mut self.missed {
+            missed.push(event.clone());
+        }
+        if let Some(active) = &mut self.active {
+            active.tell(event);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! What running and reserved jobs claim.
+
+use std::collections::BTreeMap;
+
+use crate::model::{GpuId, Job, JobId, Node, NodeId, Request, Slot};
+
+#[derive(Clone, Debug)]
+pub(super) struct Occupancy {
+    nodes: Vec<NodeUse>,
+    by_user: BTreeMap<String, u64>,
+    by_tenant: BTreeMap<String, u64>,
+    jobs: usize,
+}
+
+#[derive(Clone, Debug)]
+struct NodeUse {
+    claimants: Vec<Vec<JobId>>,
+    cpus: u64,
+}
+
+impl Occupancy {
+    pub fn new(nodes: &[Node]) -> Self {
+        let idle = |node: &Node| NodeUse { claimants: vec![Vec::new(); node.gpus.len()], cpus: 0 };
+        Self {
+            nodes: nodes.iter().map(idle).collect(),
+            by_user: BTreeMap::new(),
+            by_tenant: BTreeMap::new(),
+            jobs: 0,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.jobs == 0
+    }
+
+    pub fn claimants(&self, gpu: GpuId) -> &[JobId] {
+        &self.nodes[gpu.node.index()].claimants[gpu.index as usize]
+    }
+
+    pub fn cpus(&self, node: NodeId) -> u64 {
+        self.nodes[node.index()].cpus
+    }
+
+    pub fn free_cpus(&self, node: &Node) -> u32 {
+        let taken = u32::try_from(self.cpus(node.id)).unwrap_or(u32::MAX);
+        node.cpus.map_or(u32::MAX, |all| all.saturating_sub(taken))
+    }
+
+    /// The GPUs that a request's user and its tenant hold.
+    pub fn held_by_owners(&self, request: &Request) -> (u64, u64) {
+        let held = |totals: &BTreeMap<String, u64>, name| totals.get(name).copied().unwrap_or(0);
+        (held(&self.by_user, &request.user), held(&self.by_tenant, &request.tenant))
+    }
+
+    /// Replaces a job's claim. Either may be empty.
+    pub fn exchange(&mut self, job: &Job, old: &[Slot], new: &[Slot]) {
+        for slot in old {
+            let used = &mut self.nodes[slot.node.index()];
+            used.cpus -= u64::from(slot.cpus);
+            slot.gpus
+                .iter()
+                .for_each(|&index| used.claimants[index as usize].retain(|&id| id != job.id));
+        }
+        for slot in new {
+            let used = &mut self.nodes[slot.node.index()];
+            used.cpus += u64::from(slot.cpus);
+            slot.gpus.iter().for_each(|&index| used.claimants[index as usize].push(job.id));
+        }
+        if old.is_empty() != new.is_empty() {
+            let sign = if old.is_empty() { 1 } else { -1 };
+            let gpus = i64::from(job.request.gpus) * sign;
+            self.jobs = self.jobs.saturating_add_signed(sign as isize);
+            add(&mut self.by_user, &job.request.user, gpus);
+            add(&mut self.by_tenant, &job.request.tenant, gpus);
+        }
+    }
+}
+
+fn add(totals: &mut BTreeMap<String, u64>, name: &str, gpus: i64) {
+    match totals.get_mut(name) {
+        Some(total) => *total = total.saturating_add_signed(gpus),
+        None => _ = totals.insert(name.into(), gpus.unsigned_abs()),
+    }
+}

@@ -1,0 +1,148 @@
+//! Carries out accepted plans. From here on they are the host's, and outlive the policy.
+
+use std::sync::Arc;
+
+use super::validator::claim_after;
+use super::{Effect, Engine, Entry, Identity};
+use crate::model::{Action, Allocation, Job, JobId, Phase, Plan, Rejection, Slot, Status, Time};
+
+/// Who ordered an action, and why.
+#[derive(Clone, Debug)]
+pub struct Warrant {
+    pub policy: Arc<Identity>,
+    pub reason: String,
+}
+
+/// An accepted start that waits for stopping jobs to leave.
+pub(super) struct Reservation {
+    /// The jobs that its plan stopped.
+    awaited: Vec<JobId>,
+    warrant: Warrant,
+}
+
+impl Engine {
+    /// Each plan sees those accepted before it. Returns the others.
+    pub(super) fn carry_out(
+        &mut self,
+        policy: &Arc<Identity>,
+        plans: Vec<Plan>,
+    ) -> Vec<Arc<Rejection>> {
+        let mut rejections = Vec::new();
+        for (plan, position) in plans.into_iter().zip(0..) {
+            match self.cluster.validate(self.now, position, &plan) {
+                Ok(()) => self
+                    .apply(plan.actions, &Warrant { policy: policy.clone(), reason: plan.reason }),
+                Err(rejection) => rejections.push(Arc::new(rejection)),
+            }
+        }
+        self.effects.extend(rejections.first().cloned().map(Effect::Rejected));
+        rejections
+    }
+
+    fn apply(&mut self, actions: Vec<Action>, warrant: &Warrant) {
+        let stops = actions.iter().filter(|action| matches!(action, Action::Stop(..)));
+        let awaited: Vec<JobId> = stops.map(Action::job).collect();
+        for action in actions {
+            match action {
+                Action::Start { job, allocation, lease_until } => {
+                    self.start(
+                        job,
+                        allocation,
+                        lease_until,
+                        Reservation { awaited: awaited.clone(), warrant: warrant.clone() },
+                    );
+                }
+                Action::Stop(job, mode) => {
+                    self.begin_stopping(job);
+                    self.effects.push(Effect::Stop { job, mode, warrant: warrant.clone() });
+                }
+                Action::Renew(job, until) => {
+                    _ = self.update(job, |status| status.lease_until = Some(until))
+                }
+                Action::Throttle(job, throttle) => {
+                    _ = self.update(job, |status| status.throttle = throttle)
+                }
+                Action::Resize(job, _) => {
+                    let allocation = claim_after(&self.cluster.jobs[&job], &action);
+                    self.update(job, |status| status.allocation = allocation);
+                }
+            }
+        }
+    }
+
+    fn start(
+        &mut self,
+        id: JobId,
+        allocation: Allocation,
+        lease_until: Option<Time>,
+        reservation: Reservation,
+    ) {
+        let now = self.now;
+        let clear = reservation.awaited.is_empty() && self.is_vacated(&allocation, true);
+        let assign = |status: &mut Status| {
+            (status.allocation, status.lease_until) = (allocation, lease_until)
+        };
+        if clear {
+            self.launch(id, reservation.warrant, assign);
+        } else {
+            self.update(id, |status| {
+                assign(status);
+                (status.phase, status.since) = (Phase::Reserved, now);
+            });
+            self.reservations.insert(id, reservation);
+        }
+    }
+
+    fn launch(&mut self, id: JobId, warrant: Warrant, assign: impl FnOnce(&mut Status)) {
+        let (now, min_run) = (self.now, self.cluster.rules.min_run);
+        self.book(id, Entry::Hold);
+        let job = self.update(id, |status| {
+            assign(status);
+            (status.phase, status.since, status.held_since) = (Phase::Running, now, Some(now));
+            (status.stoppable_from, status.frozen_on) = (now + min_run, None);
+        });
+        self.effects.extend(job.map(|job| Effect::Launch { job, warrant }));
+    }
+
+    /// Launches the reserved jobs whose way is clear.
+    pub(super) fn honour_reservations(&mut self) {
+        let clear = self.reservations.iter().filter(|(id, reservation)| {
+            !reservation.awaited.iter().any(|job| self.stopping.contains(job))
+                && self.is_vacated(&self.cluster.jobs[id].status.allocation, false)
+        });
+        for id in clear.map(|(&id, _)| id).collect::<Vec<_>>() {
+            if let Some(reservation) = self.reservations.remove(&id) {
+                self.launch(id, reservation.warrant, |_| {});
+            }
+        }
+    }
+
+    /// Whether no stopping job still sits on these GPUs and cores.
+    fn is_vacated(&self, allocation: &[Slot], unclaimed: bool) -> bool {
+        allocation.iter().all(|slot| {
+            let leaving =
+                self.stopping.iter().flat_map(|id| &self.cluster.jobs[id].status.allocation);
+            let mut leaving = leaving.filter(|other| other.node == slot.node);
+            let lingering_cpus: u64 = leaving.clone().map(|other| u64::from(other.cpus)).sum();
+            let needed = lingering_cpus + if unclaimed { u64::from(slot.cpus) } else { 0 };
+            let free = self.cluster.occupancy.free_cpus(self.cluster.node(slot.node));
+            (slot.cpus == 0 || needed <= u64::from(free))
+                && !leaving.any(|other| other.gpus.iter().any(|gpu| slot.gpus.contains(gpu)))
+        })
+    }
+
+    /// Returns reserved jobs to the queue. `affected` also gets the jobs that each waits for.
+    pub(super) fn withdraw_reservations(&mut self, affected: impl Fn(&Job, &[JobId]) -> bool) {
+        let now = self.now;
+        let jobs = &self.cluster.jobs;
+        let withdrawn = self
+            .reservations
+            .extract_if(.., |id, reservation| affected(&jobs[id], &reservation.awaited));
+        for id in withdrawn.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.update(id, |status| {
+                (status.phase, status.since, status.lease_until) = (Phase::Waiting, now, None);
+                status.allocation.clear();
+            });
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! One instance of a policy, and the conversation with it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Call, Fault, FaultKind, Instance, Policy, Records};
+use crate::model::{Decision, Event, Explanation, JobId, Phase, Rejection, Span, Time, Violation};
+
+/// How often in a row a policy hears of invalid plans and may try again.
+const RETRIES: u32 = 3;
+
+pub(super) struct Tenure {
+    pub policy: Arc<dyn Policy>,
+    instance: Box<dyn Instance>,
+    /// Events that it has yet to hear.
+    untold: Vec<Event>,
+    /// Why jobs wait, in its words.
+    pub reasons: BTreeMap<JobId, String>,
+    pub wake_at: Option<Time>,
+    invalid_answers: u32,
+}
+
+impl Tenure {
+    pub fn begin(policy: Arc<dyn Policy>, present: Vec<Event>) -> Result<Self, Fault> {
+        let instance = policy.instantiate()?;
+        Ok(Self {
+            policy,
+            instance,
+            untold: present,
+            reasons: BTreeMap::new(),
+            wake_at: None,
+            invalid_answers: 0,
+        })
+    }
+
+    pub fn tell(&mut self, event: Event) {
+        match &event {
+            Event::JobChanged(job) if job.status.phase != Phase::Waiting => {
+                _ = self.reasons.remove(&job.id)
+            }
+            Event::JobEnded(id, _) => _ = self.reasons.remove(id),
+            _ => {}
+        }
+        self.untold.push(event);
+    }
+
+    pub fn has_news(&self, now: Time) -> bool {
+        !self.untold.is_empty() || self.wake_at.is_some_and(|time| time <= now)
+    }
+
+    /// Keeps reasons only for jobs that wait, so that a policy cannot fill the host's memory.
+    pub fn consult(
+        &mut self,
+        call: Call<'_>,
+        is_waiting: impl Fn(JobId) -> bool,
+    ) -> Result<Decision, Fault> {
+        if self.wake_at.is_some_and(|time| time <= call.now) {
+            self.untold.push(Event::Woken);
+        }
+        let mut decision = self.instance.decide(call, &self.untold)?;
+        self.untold.clear();
+        self.wake_at = decision.wake_at.map(|time| time.max(call.now + Span::MILLISECOND));
+        self.reasons.extend(decision.waiting.drain(..).filter(|&(job, _)| is_waiting(job)));
+        Ok(decision)
+    }
+
+    /// Passes on an answer's rejections, unless it has had too many chances.
+    pub fn judge(&mut self, rejections: Vec<Arc<Rejection>>) -> Result<(), Fault> {
+        let Some(first) = rejections.first() else {
+            self.invalid_answers = 0;
+            return Ok(());
+        };
+        self.invalid_answers += 1;
+        if self.invalid_answers > RETRIES {
+            let reason = format!(
+                "it proposed invalid plans {} times in a row: {}",
+                self.invalid_answers, first.detail
+            );
+            return Err(Fault::new(FaultKind::InvalidPlans, reason));
+        }
+        self.untold.extend(rejections.into_iter().map(Event::PlanRejected));
+        Ok(())
+    }
+}
+
+/// The present, in a form that can go to another thread and warm an instance there.
+pub struct Briefing {
+    pub(super) now: Time,
+    pub(super) events: Vec<Event>,
+    pub(super) records: Arc<Records>,
+    pub(super) nodes: usize,
+    pub(super) jobs: usize,
+}
+
+/// An instance that has heard a [`Briefing`], and whose answer was not applied.
+pub struct Understudy(pub(super) Tenure);
+
+impl Briefing {
+    pub fn rehearse(self, policy: Arc<dyn Policy>) -> Result<Understudy, Fault> {
+        let waiting = self.events.iter().filter_map(|event| match event {
+            Event::JobAdded(job) if job.status.phase == Phase::Waiting => Some(job.id),
+            _ => None,
+        });
+        let waiting: Vec<JobId> = waiting.collect();
+        let call =
+            Call { now: self.now, records: &self.records, nodes: self.nodes, jobs: self.jobs };
+        let mut tenure = Tenure::begin(policy, self.events)?;
+        let decision = tenure.consult(call, |job| waiting.binary_search(&job).is_ok())?;
+        for (plan, position) in decision.plans.iter().zip(0..) {
+            tenure.tell(Event::PlanRejected(Arc::new(Rejection {
+                plan: position,
+                violation: Violation::NotApplied,
+                job: plan.actions.first().map(|action| action.job()),
+                detail: "the policy was not yet active".into(),
+            })));
+        }
+        Ok(Understudy(tenure))
+    }
+
+    /// Asks an instance made for the purpose, so that nothing it does can affect scheduling.
+    pub fn explain(
+        self,
+        policy: Arc<dyn Policy>,
+        job: JobId,
+    ) -> Result<Option<Explanation>, Fault> {
+        let records = self.records.clone();
+        let call = Call { now: self.now, records: &records, nodes: self.nodes, jobs: self.jobs };
+        self.rehearse(policy)?.0.instance.explain(call, job)
+    }
+}

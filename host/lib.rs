@@ -1,0 +1,16 @@
+//! A GPU scheduler whose policy is a sandboxed WebAssembly plugin, swapped while jobs run.
+//!
+//! This crate is the `hotberth` program. To write a policy, use `hotberth-sdk`; to drive the daemon
+//! from code, use its HTTP API. The hidden modules are public only for this repository's own tests
+//! and benchmarks, and change without notice.
+
+#[doc(hidden)]
+pub mod engine;
+mod files;
+#[doc(hidden)]
+pub mod model;
+#[doc(hidden)]
+pub mod sandbox;
+#[doc(hidden)]
+pub mod sim;
+mod text;

@@ -1,0 +1,121 @@
+//! Nodes, tenants and the admin's rules. `wit/cluster.wit` documents each field.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::{GpuId, Mib, NodeId, ScopeId, Span, StopMode};
+
+/// What a node can do besides starting jobs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Capabilities {
+    pub restart: bool,
+    pub checkpoint: bool,
+    pub freeze: bool,
+    pub share: bool,
+    pub profile: bool,
+    pub resize: bool,
+    pub throttle_memory: bool,
+    pub throttle_network: bool,
+}
+
+impl Capabilities {
+    pub fn can_stop(self, mode: StopMode) -> bool {
+        match mode {
+            StopMode::Restart => self.restart,
+            StopMode::Checkpoint => self.checkpoint,
+            StopMode::Freeze => self.freeze,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    pub model: String,
+    /// What jobs can use, the driver's reserve left out.
+    pub memory: Option<Mib>,
+    pub ready: bool,
+}
+
+impl Gpu {
+    /// Unknown memory is no reason to keep a job off a GPU of its own.
+    pub fn can_hold(&self, needed: Option<Mib>) -> bool {
+        self.memory.is_none() || needed <= self.memory
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub id: NodeId,
+    pub name: String,
+    pub gpus: Vec<Gpu>,
+    /// None where cores are no constraint.
+    pub cpus: Option<u32>,
+    pub reserved_for: Option<String>,
+    pub labels: Vec<String>,
+    pub capabilities: Capabilities,
+    pub attributes: BTreeMap<String, String>,
+}
+
+/// Where a job may run.
+#[derive(Clone, Debug)]
+pub struct Scope {
+    pub id: ScopeId,
+    /// In ascending order.
+    pub nodes: Vec<NodeId>,
+    /// In ascending order.
+    pub excluded: Vec<GpuId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tenant {
+    pub name: String,
+    #[serde(default = "Tenant::default_weight")]
+    pub weight: f64,
+    pub max_gpus: Option<u32>,
+}
+
+impl Tenant {
+    /// One that the admin did not list.
+    pub fn unlisted(name: &str) -> Self {
+        Self { name: name.into(), weight: Self::default_weight(), max_gpus: None }
+    }
+
+    pub fn default_weight() -> f64 {
+        1.0
+    }
+
+    /// For a list that an admin wrote.
+    pub fn check_all(tenants: &[Self]) -> Result<(), String> {
+        for (position, Self { name, weight, .. }) in tenants.iter().enumerate() {
+            if tenants[..position].iter().any(|other| other.name == *name) {
+                return Err(format!("tenant `{name}` is listed twice; remove one"));
+            }
+            if !(*weight > 0.0 && *weight <= 1e12) {
+                return Err(format!(
+                    "tenant `{name}`: `weight` must be above 0 and at most 1e12, not {weight}"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    pub min_run: Span,
+    pub max_gpus_per_user: Option<u32>,
+    /// How long a policy may leave the whole cluster idle while a job that fits waits.
+    pub stall_after: Span,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            min_run: Span::from_secs(60),
+            max_gpus_per_user: None,
+            stall_after: Span::from_secs(60),
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! Jobs. `wit/cluster.wit` documents the fields that policies see.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{GpuId, JobId, Mib, NodeId, Profile, ScopeId, Span, Time};
+
+pub const DEFAULT_TENANT: &str = "default";
+pub const DEFAULT_GRACE: Span = Span::from_secs(30);
+
+/// A way to stop a job that lets it continue later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum StopMode {
+    Restart,
+    Checkpoint,
+    Freeze,
+}
+
+impl fmt::Display for StopMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Restart => "restart",
+            Self::Checkpoint => "checkpoint",
+            Self::Freeze => "freeze",
+        })
+    }
+}
+
+/// What a job's owner allows to be done to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Interrupt {
+    #[default]
+    Never,
+    Restart,
+    Checkpoint,
+    Freeze,
+}
+
+impl Interrupt {
+    /// The gentlest way to stop such a job.
+    pub fn mode(self) -> Option<StopMode> {
+        match self {
+            Self::Never => None,
+            Self::Restart => Some(StopMode::Restart),
+            Self::Checkpoint => Some(StopMode::Checkpoint),
+            Self::Freeze => Some(StopMode::Freeze),
+        }
+    }
+
+    pub fn allows(self, mode: StopMode) -> bool {
+        self.mode() == Some(mode) || (self, mode) == (Self::Checkpoint, StopMode::Restart)
+    }
+}
+
+impl FromStr for Interrupt {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "never" => Ok(Self::Never),
+            "restart" => Ok(Self::Restart),
+            "checkpoint" => Ok(Self::Checkpoint),
+            "freeze" => Ok(Self::Freeze),
+            _ => Err(format!("`{text}` is not one of never, restart, checkpoint and freeze")),
+        }
+    }
+}
+
+/// What a job's owner declared.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    pub name: String,
+    pub user: String,
+    pub tenant: String,
+    pub gpus: u32,
+    pub cpus: u32,
+    #[serde(rename = "gpu_memory_mib")]
+    pub gpu_memory: Option<Mib>,
+    /// Part of a model's name, in any case.
+    pub gpu_model: Option<String>,
+    #[serde(rename = "estimate_s")]
+    pub estimate: Option<Span>,
+    #[serde(rename = "time_limit_s")]
+    pub time_limit: Option<Span>,
+    pub urgent: bool,
+    pub share: bool,
+    pub interrupt: Interrupt,
+    #[serde(rename = "grace_s")]
+    pub grace: Span,
+    pub attributes: BTreeMap<String, String>,
+}
+
+impl Default for Request {
+    fn default() -> Self {
+        Self {
+            name: String::new(),
+            user: String::new(),
+            tenant: DEFAULT_TENANT.into(),
+            gpus: 1,
+            cpus: 0,
+            gpu_memory: None,
+            gpu_model: None,
+            estimate: None,
+            time_limit: None,
+            urgent: false,
+            share: false,
+            interrupt: Interrupt::Never,
+            grace: DEFAULT_GRACE,
+            attributes: BTreeMap::new(),
+        }
+    }
+}
+
+/// The part of an allocation that lies on one node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Slot {
+    pub node: NodeId,
+    pub gpus: Vec<u32>,
+    pub cpus: u32,
+}
+
+impl Slot {
+    pub fn gpu_ids(&self) -> impl Iterator<Item = GpuId> {
+        self.gpus.iter().map(|&index| GpuId { node: self.node, index })
+    }
+}
+
+pub type Allocation = Vec<Slot>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Waiting,
+    Reserved,
+    Running,
+    Stopping,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Waiting => "waiting",
+            Self::Reserved => "reserved",
+            Self::Running => "running",
+            Self::Stopping => "stopping",
+        })
+    }
+}
+
+/// Limits on a job's traffic, in percent of its node's capacity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Throttle {
+    pub memory: u8,
+    pub network: u8,
+}
+
+impl Throttle {
+    pub const NONE: Self = Self { memory: 100, network: 100 };
+}
+
+/// The part of a job that changes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Status {
+    pub phase: Phase,
+    pub since: Time,
+    pub allocation: Allocation,
+    /// The start of its present run, while it is running or stopping.
+    pub held_since: Option<Time>,
+    pub stoppable_from: Time,
+    pub lease_until: Option<Time>,
+    pub throttle: Throttle,
+    pub frozen_on: Option<Allocation>,
+    pub preemptions: u32,
+    /// In earlier runs.
+    pub ran_for: Span,
+    pub footprint: Option<Mib>,
+}
+
+impl Status {
+    pub fn waiting(since: Time, footprint: Option<Mib>) -> Self {
+        Self {
+            phase: Phase::Waiting,
+            since,
+            allocation: Vec::new(),
+            held_since: None,
+            stoppable_from: Time(0),
+            lease_until: None,
+            throttle: Throttle::NONE,
+            frozen_on: None,
+            preemptions: 0,
+            ran_for: Span::ZERO,
+            footprint,
+        }
+    }
+
+    /// What no other job can be given. A stopping job's allocation is already on offer.
+    pub fn claim(&self) -> &[Slot] {
+        match self.phase {
+            Phase::Reserved | Phase::Running => &self.allocation,
+            Phase::Waiting | Phase::Stopping => &[],
+        }
+    }
+
+    /// In all its runs, the present one included.
+    pub fn held_for(&self, now: Time) -> Span {
+        self.ran_for + self.held_since.map_or(Span::ZERO, |start| now - start)
+    }
+}
+
+/// A job that has not ended.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub id: JobId,
+    pub submitted: Time,
+    pub scope: ScopeId,
+    pub request: Arc<Request>,
+    pub status: Status,
+}
+
+impl Job {
+    pub fn gpu_ids(&self) -> impl Iterator<Item = GpuId> {
+        self.status.allocation.iter().flat_map(Slot::gpu_ids)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Completed,
+    Failed,
+    Cancelled,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Completed => "completed",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        })
+    }
+}
+
+/// A job that has ended.
+#[derive(Clone, Debug)]
+pub struct PastJob {
+    /// Its position in the history.
+    pub sequence: u64,
+    pub id: JobId,
+    pub request: Arc<Request>,
+    pub submitted: Time,
+    pub ended: Time,
+    pub ran_for: Span,
+    pub cpus: u32,
+    pub outcome: Outcome,
+    pub profile: Option<Arc<Profile>>,
+}

@@ -1,0 +1,22 @@
+//! Plain data that every other module shares.
+
+mod cluster;
+mod event;
+mod ids;
+mod job;
+mod memory;
+mod plan;
+mod profile;
+mod time;
+
+pub use cluster::{Capabilities, Gpu, Node, Rules, Scope, Tenant};
+pub use event::Event;
+pub use ids::{GpuId, JobId, NodeId, ScopeId};
+pub use job::{
+    Allocation, DEFAULT_GRACE, DEFAULT_TENANT, Interrupt, Job, Outcome, PastJob, Phase, Request,
+    Slot, Status, StopMode, Throttle,
+};
+pub use memory::Mib;
+pub use plan::{Action, Decision, Explanation, Plan, Rejection, Term, Violation};
+pub use profile::{Profile, Usage};
+pub use time::{Span, Time};

@@ -1,0 +1,82 @@
+//! What a policy answers. `wit/job-policy.wit` documents each field.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Allocation, JobId, StopMode, Throttle, Time};
+
+#[derive(Clone, Debug)]
+pub enum Action {
+    Start { job: JobId, allocation: Allocation, lease_until: Option<Time> },
+    Stop(JobId, StopMode),
+    Renew(JobId, Time),
+    Resize(JobId, u32),
+    Throttle(JobId, Throttle),
+}
+
+impl Action {
+    pub fn job(&self) -> JobId {
+        match *self {
+            Self::Start { job, .. }
+            | Self::Stop(job, _)
+            | Self::Renew(job, _)
+            | Self::Resize(job, _)
+            | Self::Throttle(job, _) => job,
+        }
+    }
+}
+
+/// Actions that are accepted or rejected together.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub actions: Vec<Action>,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Decision {
+    pub plans: Vec<Plan>,
+    pub waiting: Vec<(JobId, String)>,
+    pub wake_at: Option<Time>,
+    pub blob: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Violation {
+    UnknownJob,
+    WrongPhase,
+    Malformed,
+    Ineligible,
+    GpuNotReady,
+    GpuTaken,
+    GpuMemory,
+    Cores,
+    Unsupported,
+    OverLimit,
+    NoConsent,
+    TooSoon,
+    NotApplied,
+}
+
+/// A plan that changed nothing.
+#[derive(Clone, Debug)]
+pub struct Rejection {
+    /// Its position in the decision.
+    pub plan: u32,
+    pub violation: Violation,
+    pub job: Option<JobId>,
+    pub detail: String,
+}
+
+/// The numbers behind a job's place in the queue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub summary: String,
+    pub terms: Vec<Term>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Term {
+    pub name: String,
+    /// None if the policy gave something that is not a finite number.
+    pub value: Option<f64>,
+}

@@ -1,0 +1,45 @@
+//! What the host measures. `wit/job-policy.wit` documents each field.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Mib, Span};
+
+/// A missing figure is unknown, not zero.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Profile {
+    pub gpu_percent: Option<f64>,
+    pub memory_bandwidth_percent: Option<f64>,
+    #[serde(rename = "gpu_memory_mib")]
+    pub gpu_memory: Option<Mib>,
+    pub cpu_cores: Option<f64>,
+    pub bytes_read: Option<u64>,
+    #[serde(rename = "sampled_for_s")]
+    pub sampled_for: Span,
+    pub warming_up: bool,
+    pub shared: bool,
+    #[serde(rename = "stop_cost_s")]
+    pub stop_cost: Option<Span>,
+    #[serde(rename = "resume_cost_s")]
+    pub resume_cost: Option<Span>,
+}
+
+/// GPU-seconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    pub received: f64,
+    pub deserved: f64,
+    pub entitled: f64,
+}
+
+impl std::ops::Sub for Usage {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        Self {
+            received: self.received - earlier.received,
+            deserved: self.deserved - earlier.deserved,
+            entitled: self.entitled - earlier.entitled,
+        }
+    }
+}

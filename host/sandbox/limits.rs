@@ -1,0 +1,107 @@
+//! Every limit on a policy. `docs/policies.md` lists them for authors.
+
+use std::num::NonZeroUsize;
+
+use crate::engine::{Call, Fault, FaultKind};
+
+pub const COMPONENT_BYTES: usize = 64 << 20;
+/// Over all of an instance's memories.
+pub const MEMORY_BYTES: usize = 512 << 20;
+pub const TABLE_ELEMENTS: usize = 1 << 20;
+pub const CORE_OBJECTS: usize = 100;
+pub const HANDLES: usize = 10_000;
+pub const STACK_BYTES: usize = 512 << 10;
+pub const BACKTRACE_FRAMES: NonZeroUsize = NonZeroUsize::new(16).expect("not zero");
+
+pub const BLOB_BYTES: usize = 16 << 20;
+pub const REASON_CHARS: usize = 200;
+pub const EXPLANATION_TERMS: usize = 100;
+
+/// In one call. Lines past the first limit are dropped, and the second is a fault.
+pub const LOG_LINES_SHOWN: usize = 20;
+pub const LOG_LINES: usize = 10_000;
+pub const LOG_BYTES: usize = 4 << 20;
+pub const LOG_LINE_CHARS: usize = 1_000;
+
+/// What one call may use.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Budget {
+    /// Roughly one unit per instruction.
+    pub fuel: u64,
+    /// Fuel does not count the host's work, so imports have a budget too: one unit per call, per
+    /// job of history and per 4 KiB.
+    pub import_units: usize,
+    pub output_bytes: usize,
+    /// Plans and their actions together.
+    pub steps: usize,
+}
+
+impl Budget {
+    /// For instantiating, `describe` and `configure`.
+    pub const SET_UP: Self =
+        Self { fuel: 500_000_000, import_units: 10_000, output_bytes: 1 << 20, steps: 0 };
+
+    /// An instance's first call may read all of history, so it gets more.
+    pub fn for_call(call: Call<'_>, events: usize, first: bool) -> Self {
+        let (nodes, jobs) = (call.nodes as u64, call.jobs as u64);
+        let (fuel, import_units) =
+            if first { (1_000_000_000, 400_000) } else { (200_000_000, 50_000) };
+        Self {
+            fuel: fuel + 50_000 * nodes + 20_000 * jobs + (100_000 + 2_000 * nodes) * events as u64,
+            import_units: import_units + 20 * call.jobs,
+            output_bytes: BLOB_BYTES + (4 << 20) + 1_024 * (call.jobs + call.nodes),
+            steps: 1_000 + 8 * call.jobs,
+        }
+    }
+}
+
+/// Ends the call when memory runs out, so that the reason is not lost in the guest's abort.
+#[derive(Debug, Default)]
+pub struct Growth {
+    memory_bytes: usize,
+    table_elements: usize,
+}
+
+impl wasmtime::ResourceLimiter for Growth {
+    fn memory_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        self.memory_bytes = self.memory_bytes.saturating_add(desired.saturating_sub(current));
+        within(self.memory_bytes <= MEMORY_BYTES, FaultKind::Memory, || {
+            format!("it asked for more than {} MiB of memory", MEMORY_BYTES >> 20)
+        })?;
+        Ok(true)
+    }
+
+    fn table_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        self.table_elements = self.table_elements.saturating_add(desired.saturating_sub(current));
+        within(self.table_elements <= TABLE_ELEMENTS, FaultKind::Memory, || {
+            format!("it asked for more than {TABLE_ELEMENTS} table elements")
+        })?;
+        Ok(true)
+    }
+
+    fn instances(&self) -> usize {
+        CORE_OBJECTS
+    }
+
+    fn tables(&self) -> usize {
+        CORE_OBJECTS
+    }
+
+    fn memories(&self) -> usize {
+        CORE_OBJECTS
+    }
+}
+
+pub fn within(holds: bool, kind: FaultKind, reason: impl FnOnce() -> String) -> Result<(), Fault> {
+    if holds { Ok(()) } else { Err(Fault::new(kind, reason())) }
+}

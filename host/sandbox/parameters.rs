@@ -1,0 +1,175 @@
+//! What a policy says of itself, and the checking of settings against that.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::LoadError;
+use super::limits::REASON_CHARS;
+use super::wit::base::{self, Value};
+use crate::model::{Span, Time};
+use crate::text::{one_line, suggest};
+
+const NAME_CHARS: usize = 64;
+
+/// A parameter's value as an admin wrote it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Setting {
+    pub name: String,
+    pub value: String,
+}
+
+impl Setting {
+    /// From a table of a TOML file.
+    pub fn from_table(table: &toml::Table) -> Vec<Self> {
+        let text =
+            |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+        table.iter().map(|(name, value)| Self { name: name.clone(), value: text(value) }).collect()
+    }
+}
+
+impl FromStr for Setting {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, value) = text.split_once('=').ok_or("write it as key=value")?;
+        Ok(Self { name: name.trim().into(), value: value.trim().into() })
+    }
+}
+
+#[derive(Debug)]
+pub struct Description {
+    pub name: String,
+    pub version: String,
+    pub about: String,
+    declared: Vec<base::Parameter>,
+}
+
+/// A declared parameter, for people.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Parameter {
+    pub name: String,
+    pub about: String,
+    pub default: String,
+    /// What may be written, in words.
+    pub accepts: String,
+}
+
+impl Description {
+    pub(super) fn check(description: base::Description) -> Result<Self, LoadError> {
+        check_name(&description.name)?;
+        let mut names = BTreeSet::new();
+        for parameter in &description.parameters {
+            check_name(&parameter.name)?;
+            if !names.insert(&parameter.name) {
+                return Err(LoadError::Description(format!(
+                    "it declares `{}` twice",
+                    parameter.name
+                )));
+            }
+            if matches!(parameter.default, Value::Real(real) if !real.is_finite()) {
+                return Err(LoadError::Description(format!(
+                    "the default of `{}` is not a finite number",
+                    parameter.name
+                )));
+            }
+        }
+        Ok(Self {
+            name: description.name,
+            version: one_line(&description.version, NAME_CHARS),
+            about: one_line(&description.about, REASON_CHARS),
+            declared: description.parameters,
+        })
+    }
+
+    pub fn parameters(&self) -> Vec<Parameter> {
+        let for_people = |parameter: &base::Parameter| Parameter {
+            name: parameter.name.clone(),
+            about: one_line(&parameter.about, REASON_CHARS),
+            default: spell(&parameter.default),
+            accepts: accepts(parameter),
+        };
+        self.declared.iter().map(for_people).collect()
+    }
+
+    /// A value for every parameter. Of two settings for one, the later wins.
+    pub(super) fn resolve(&self, given: &[Setting]) -> Result<Vec<base::Setting>, LoadError> {
+        let default = |parameter: &base::Parameter| base::Setting {
+            name: parameter.name.clone(),
+            value: parameter.default.clone(),
+        };
+        let mut settings: Vec<_> = self.declared.iter().map(default).collect();
+        for Setting { name, value } in given {
+            let Some(position) = self.declared.iter().position(|parameter| parameter.name == *name)
+            else {
+                let suggestion =
+                    suggest(name, self.declared.iter().map(|parameter| parameter.name.as_str()));
+                return Err(LoadError::Parameter(format!(
+                    "it has no parameter `{name}`; {suggestion}"
+                )));
+            };
+            let parameter = &self.declared[position];
+            settings[position].value = parse(parameter, value).ok_or_else(|| {
+                LoadError::Parameter(format!(
+                    "parameter `{name}` must be {}, not `{value}`",
+                    accepts(parameter)
+                ))
+            })?;
+        }
+        Ok(settings)
+    }
+}
+
+fn check_name(name: &str) -> Result<(), LoadError> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if (1..=NAME_CHARS).contains(&name.len()) && name.chars().all(allowed) {
+        return Ok(());
+    }
+    let name = one_line(name, NAME_CHARS);
+    Err(LoadError::Description(format!(
+        "the name `{name}` must be 1 to {NAME_CHARS} letters, digits, `-`, `_` or `.`"
+    )))
+}
+
+fn parse(parameter: &base::Parameter, text: &str) -> Option<Value> {
+    match parameter.default {
+        Value::Boolean(_) => text.parse().ok().map(Value::Boolean),
+        Value::Integer(_) => text.parse().ok().map(Value::Integer),
+        Value::Real(_) => text.parse().ok().filter(|real: &f64| real.is_finite()).map(Value::Real),
+        Value::Duration(_) => text.parse().ok().map(|span: Span| Value::Duration(span.0)),
+        Value::Text(_) => {
+            let allowed = parameter.choices.is_empty()
+                || parameter.choices.iter().any(|choice| choice == text);
+            allowed.then(|| Value::Text(text.into()))
+        }
+    }
+}
+
+fn accepts(parameter: &base::Parameter) -> String {
+    match parameter.default {
+        Value::Boolean(_) => "true or false".into(),
+        Value::Integer(_) => "a whole number".into(),
+        Value::Real(_) => "a number".into(),
+        Value::Duration(_) => "a length of time such as 90s or 5m".into(),
+        Value::Text(_) if parameter.choices.is_empty() => "text".into(),
+        Value::Text(_) => {
+            format!("one of {}", one_line(&parameter.choices.join(", "), 2 * REASON_CHARS))
+        }
+    }
+}
+
+fn spell(value: &Value) -> String {
+    match value {
+        Value::Boolean(boolean) => boolean.to_string(),
+        Value::Integer(integer) => integer.to_string(),
+        Value::Real(real) => real.to_string(),
+        Value::Text(text) => text.clone(),
+        Value::Duration(micros) => format!("{}s", Time(*micros)),
+    }
+}
+
+/// One spelling for each value, so that equal settings hash alike.
+pub(super) fn spell_out(settings: &[base::Setting]) -> BTreeMap<String, String> {
+    settings.iter().map(|setting| (setting.name.clone(), spell(&setting.value))).collect()
+}

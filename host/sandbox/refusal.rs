@@ -1,0 +1,116 @@
+//! Says by name why a file is no job policy.
+
+use wasmtime::component::Component;
+
+use super::limits::{COMPONENT_BYTES, LOG_LINE_CHARS};
+use crate::engine::Fault;
+use crate::text::one_line;
+
+const MAGIC: &[u8] = b"\0asm";
+const HEADER_BYTES: usize = 8;
+const CORE_LAYER: [u8; 2] = [0, 0];
+const SCHEDULER: &str = "hotberth:policy/job-scheduler@";
+const INTERFACE_VERSION: &str = "0.1";
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("it is neither a known name nor a path such as ./mine.wasm; {suggestion}")]
+    Unknown { suggestion: String },
+    #[error("cannot read the file: {0}")]
+    Read(std::io::Error),
+    #[error("it is not a regular file")]
+    NotAFile,
+    #[error("the file is empty")]
+    Empty,
+    #[error("the file is larger than the limit of {} MiB; build it with optimisation, and strip it", COMPONENT_BYTES >> 20)]
+    TooLarge,
+    #[error("the file is not WebAssembly; a policy is a compiled .wasm component")]
+    NotWasm,
+    #[error("the file is cut off; copy it again, or wait until it is completely written")]
+    CutOff,
+    #[error("the file is a core module, not a component; wrap it with `wasm-tools component new`")]
+    CoreModule,
+    #[error("the file is not a valid component: {0}")]
+    Invalid(String),
+    #[error(
+        "the component is for another world: a job policy exports {SCHEDULER}{INTERFACE_VERSION}, and this exports {0}"
+    )]
+    OtherWorld(String),
+    #[error(
+        "the component is built for version {0} of the policy interface, and this hotberth has {INTERFACE_VERSION}; \
+         rebuild it with this version's SDK, or upgrade hotberth"
+    )]
+    OtherVersion(String),
+    #[error("the component does not match the job-policy world: {0}")]
+    Mismatch(String),
+    #[error("its description is not valid: {0}")]
+    Description(String),
+    #[error("{0}")]
+    Parameter(String),
+    #[error("it refused its parameters: {0}")]
+    Refused(String),
+    #[error("{0}")]
+    Fault(Fault),
+}
+
+impl From<std::io::Error> for LoadError {
+    fn from(error: std::io::Error) -> Self {
+        Self::Read(error)
+    }
+}
+
+pub fn check_header(bytes: &[u8]) -> Result<(), LoadError> {
+    match bytes.len() {
+        0 => Err(LoadError::Empty),
+        length if length > COMPONENT_BYTES => Err(LoadError::TooLarge),
+        length if !bytes.starts_with(&MAGIC[..length.min(MAGIC.len())]) => Err(LoadError::NotWasm),
+        1..=HEADER_BYTES => Err(if bytes.ends_with(&[1, 0, 0, 0]) {
+            LoadError::CoreModule
+        } else {
+            LoadError::CutOff
+        }),
+        _ if bytes[6..HEADER_BYTES] == CORE_LAYER => Err(LoadError::CoreModule),
+        _ => ends_with_a_section(&bytes[HEADER_BYTES..]).then_some(()).ok_or(LoadError::CutOff),
+    }
+}
+
+/// Each section is an id, a size in LEB128, and that many bytes.
+fn ends_with_a_section(mut rest: &[u8]) -> bool {
+    while let [_id, after_id @ ..] = rest {
+        let Some(last) = after_id.iter().take(5).position(|byte| byte & 0x80 == 0) else {
+            return false;
+        };
+        let size = after_id[..=last]
+            .iter()
+            .rev()
+            .fold(0, |size, byte| size << 7 | usize::from(byte & 0x7f));
+        let Some(next) = after_id.get(last + 1 + size..) else { return false };
+        rest = next;
+    }
+    true
+}
+
+pub fn check_world(engine: &wasmtime::Engine, component: &Component) -> Result<(), LoadError> {
+    let kind = component.component_type();
+    let exports: Vec<&str> = kind.exports(engine).map(|(name, _)| name).collect();
+    match exports.iter().find_map(|name| name.strip_prefix(SCHEDULER)) {
+        Some(version)
+            if version
+                .strip_prefix(INTERFACE_VERSION)
+                .is_some_and(|rest| rest.starts_with('.')) =>
+        {
+            Ok(())
+        }
+        Some(version) => Err(LoadError::OtherVersion(one_line(version, 40))),
+        None if exports.is_empty() => Err(LoadError::OtherWorld("nothing".into())),
+        None => Err(LoadError::OtherWorld(one_line(&exports.join(", "), 200))),
+    }
+}
+
+pub fn invalid(error: wasmtime::Error) -> LoadError {
+    LoadError::Invalid(one_line(&error.root_cause().to_string(), LOG_LINE_CHARS))
+}
+
+pub fn mismatch(error: wasmtime::Error) -> LoadError {
+    LoadError::Mismatch(one_line(&format!("{error:#}"), LOG_LINE_CHARS))
+}

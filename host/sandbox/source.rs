@@ -1,0 +1,69 @@
+//! Where a component's bytes come from.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::LoadError;
+use super::limits::COMPONENT_BYTES;
+use crate::text::suggest;
+
+/// `cargo xtask policies` builds these.
+pub const BUNDLED: &[(&str, &[u8])] = &[
+    ("fifo", include_bytes!("../bundled/fifo.wasm")),
+    ("sjf", include_bytes!("../bundled/sjf.wasm")),
+];
+
+/// The demo's broken policy, which is not on offer by name.
+pub const RUNAWAY: &[u8] = include_bytes!("../bundled/runaway.wasm");
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Bundled(&'static str, &'static [u8]),
+    File(PathBuf),
+}
+
+impl Source {
+    /// Whether a policy is named by a path, not by a bare name.
+    pub fn is_path(policy: &str) -> bool {
+        policy.contains('/') || policy.ends_with(".wasm")
+    }
+
+    /// A path, a bundled name, or the name of one of some files, tried in that order.
+    pub fn find(policy: &str, files: &[PathBuf]) -> Result<Self, LoadError> {
+        if Self::is_path(policy) {
+            return Ok(Self::File(policy.into()));
+        }
+        let bundled = BUNDLED
+            .iter()
+            .find(|&&(name, _)| name == policy)
+            .map(|&(name, bytes)| Self::Bundled(name, bytes));
+        let file = || files.iter().find(|file| stem(file) == Some(policy)).cloned().map(Self::File);
+        bundled.or_else(file).ok_or_else(|| {
+            let names = BUNDLED
+                .iter()
+                .map(|&(name, _)| name)
+                .chain(files.iter().filter_map(|file| stem(file)));
+            LoadError::Unknown { suggestion: suggest(policy, names) }
+        })
+    }
+
+    pub fn read(&self) -> Result<Arc<[u8]>, LoadError> {
+        let path = match self {
+            Self::Bundled(_, bytes) => return Ok((*bytes).into()),
+            Self::File(path) => path,
+        };
+        // Opening a pipe would block.
+        if !fs::metadata(path)?.is_file() {
+            return Err(LoadError::NotAFile);
+        }
+        let mut bytes = Vec::new();
+        File::open(path)?.take(COMPONENT_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        Ok(bytes.into())
+    }
+}
+
+fn stem(file: &Path) -> Option<&str> {
+    file.file_stem()?.to_str()
+}

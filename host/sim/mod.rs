@@ -1,0 +1,130 @@
+//! Runs the engine on a virtual clock. A policy sees only what it could see live.
+
+mod layout;
+mod metrics;
+mod sample;
+mod scenario;
+mod story;
+mod table;
+mod trace;
+mod world;
+
+use std::io::Write;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+pub use layout::Layout;
+pub use metrics::Metrics;
+pub use sample::sample_trace;
+pub use scenario::Scenario;
+pub use trace::{Assumptions, Format, Trace, TraceJob, Truth};
+pub use world::Costs;
+use world::{Life, World};
+
+use crate::engine::{Effect, Ejection, Policy, Refusal};
+use crate::model::{Rules, Time};
+
+/// How often in a row a policy may wake itself, with no job arriving or ending, before the
+/// simulation gives up on it.
+const MAX_IDLE_WAKES: u32 = 2_000_000;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub rules: Rules,
+    pub costs: Costs,
+    /// Whether to time decisions with the wall clock.
+    pub timing: bool,
+}
+
+/// What a finished simulation did.
+pub struct Schedule<'a> {
+    layout: &'a Layout,
+    lives: Vec<Life<'a>>,
+    /// Jobs that could never run on this cluster.
+    pub skipped: Vec<(&'a TraceJob, Refusal)>,
+    decision_times: Vec<Duration>,
+}
+
+/// Fails if the policy is ejected, rather than report the fallback's figures under its name.
+pub fn simulate<'a>(
+    jobs: &'a [TraceJob],
+    layout: &'a Layout,
+    policy: Arc<dyn Policy>,
+    options: Options,
+) -> Result<Schedule<'a>> {
+    let start = jobs.first().map_or(Time(0), |job| job.submit);
+    let mut world = World::new(start, layout, options.rules, options.costs);
+    world.engine.install(policy);
+    let mut arrivals = jobs.iter().peekable();
+    let (mut skipped, mut decision_times, mut idle_wakes) = (Vec::new(), Vec::new(), 0);
+
+    while arrivals.peek().is_some() || !world.engine.cluster().jobs.is_empty() {
+        let name = || world.engine.identity().name.clone();
+        ensure!(
+            idle_wakes < MAX_IDLE_WAKES,
+            "policy `{}` woke itself {MAX_IDLE_WAKES} times while no job arrived or ended; ask for fewer wake-ups",
+            name()
+        );
+        let turn = arrivals.peek().map(|job| job.submit).into_iter().chain(world.next_turn()).min();
+        let Some(now) = turn.into_iter().chain(world.engine.next_wake()).min() else {
+            let waiting = crate::text::count(world.engine.cluster().jobs.len(), "job");
+            bail!("policy `{}` left {waiting} waiting for ever", world.engine.identity().name);
+        };
+        idle_wakes = if turn == Some(now) { 0 } else { idle_wakes + 1 };
+
+        world.advance(now);
+        while let Some(job) = arrivals.next_if(|job| job.submit == now) {
+            skipped.extend(world.submit(job).err().map(|refusal| (job, refusal)));
+        }
+        let started = options.timing.then(Instant::now);
+        world.engine.schedule();
+        decision_times.extend(started.map(|started| started.elapsed()));
+        for effect in world.obey() {
+            if let Effect::Ejected(ejection) = effect {
+                bail!(report(ejection));
+            }
+        }
+    }
+    if let ([], [(job, refusal), ..]) = (&world.lives[..], &skipped[..]) {
+        bail!(
+            "no job of the trace can run on this cluster; for the first, `{}`: {refusal}",
+            job.id
+        );
+    }
+    Ok(Schedule { layout, lives: world.lives, skipped, decision_times })
+}
+
+fn report(Ejection { at, name, fault, .. }: &Ejection) -> String {
+    let frames: String = fault.backtrace.iter().map(|frame| format!("\n    in {frame}")).collect();
+    format!("policy `{name}` was ejected at {at} s: {fault}{frames}")
+}
+
+impl Schedule<'_> {
+    /// One row for each stretch during which a job held its resources.
+    pub fn write_runs(&self, to: impl Write) -> Result<()> {
+        let mut csv = csv::Writer::from_writer(to);
+        csv.write_record(["job_id", "start", "end", "gpus"])?;
+        for life in &self.lives {
+            for run in &life.runs {
+                let gpus = run.job.gpu_ids().map(|gpu| {
+                    format!("{}:{}", self.layout.nodes[gpu.node.index()].name, gpu.index)
+                });
+                let gpus = gpus.collect::<Vec<_>>().join(" ");
+                csv.write_record([
+                    &as_text(&life.job.id),
+                    &run.start.to_string(),
+                    &run.end.to_string(),
+                    &as_text(&gpus),
+                ])?;
+            }
+        }
+        Ok(csv.flush()?)
+    }
+}
+
+/// Keeps a spreadsheet from running a cell as a formula.
+fn as_text(cell: &str) -> String {
+    let is_formula = cell.starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
+    if is_formula { format!("'{cell}") } else { cell.into() }
+}
