@@ -5,10 +5,21 @@
 //! and benchmarks, and change without notice.
 
 #[doc(hidden)]
+pub mod api;
+#[doc(hidden)]
+pub mod cli;
+#[doc(hidden)]
+pub mod client;
+#[doc(hidden)]
+pub mod daemon;
+#[doc(hidden)]
 pub mod engine;
 mod files;
 #[doc(hidden)]
 pub mod model;
+#[doc(hidden)]
+pub mod node;
+mod paths;
 #[doc(hidden)]
 pub mod sandbox;
 #[doc(hidden)]

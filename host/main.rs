@@ -1,2 +1,5 @@
-//! x
-fn main() {}
+//! The `hotberth` program.
+
+fn main() -> std::process::ExitCode {
+    hotberth::cli::main()
+}

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{GpuId, JobId, Mib, NodeId, Profile, ScopeId, Span, Time};
+use crate::text::count;
 
 pub const DEFAULT_TENANT: &str = "default";
 pub const DEFAULT_GRACE: Span = Span::from_secs(30);
@@ -115,6 +116,24 @@ impl Default for Request {
             grace: DEFAULT_GRACE,
             attributes: BTreeMap::new(),
         }
+    }
+}
+
+impl Request {
+    /// Such as `2 GPUs, 8 cores, at most 2h`.
+    pub fn summary(&self) -> String {
+        let wishes = [
+            Some(count(self.gpus, "GPU")),
+            self.gpu_model.clone(),
+            self.gpu_memory.map(|memory| memory.to_string()),
+            (self.cpus > 0).then(|| count(self.cpus, "core")),
+            self.estimate.map(|estimate| format!("about {estimate}")),
+            self.time_limit.map(|limit| format!("at most {limit}")),
+            self.urgent.then(|| "urgent".into()),
+            self.share.then(|| "may share".into()),
+            self.interrupt.mode().map(|mode| format!("may {mode}")),
+        ];
+        wishes.into_iter().flatten().collect::<Vec<_>>().join(", ")
     }
 }
 

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::TraceJob;
 use super::world::World;
 use crate::engine::{Cluster, Effect, Refusal};
-use crate::model::{Interrupt, Job, JobId, Phase, Request, Time};
-use crate::text::{count, table};
+use crate::model::{DEFAULT_TENANT, Job, JobId, Phase, Time};
+use crate::text::table;
 
 pub struct Story {
     about: String,
@@ -34,7 +34,10 @@ impl Story {
     }
 
     pub fn submitted(&mut self, job: &TraceJob, refusal: Option<Refusal>) {
-        self.event(format!("{} asks for {}", job.id, wishes(&job.request)));
+        let owners = [&job.request.user, &job.request.tenant].into_iter();
+        let owners = owners.filter(|name| !name.is_empty() && *name != DEFAULT_TENANT);
+        let owner: String = owners.map(|name| format!(" of {name}")).collect();
+        self.event(format!("{}{owner} asks for {}", job.id, job.request.summary()));
         self.decisions
             .extend(refusal.map(|refusal| (format!("refuse {}", job.id), refusal.to_string())));
     }
@@ -110,22 +113,6 @@ fn clock(time: Time) -> String {
     let seconds = time.0 / 1_000_000;
     let fraction = Time(time.0 % 1_000_000).to_string();
     format!("{}:{:02}:{:02}{}", seconds / 3_600, seconds / 60 % 60, seconds % 60, &fraction[1..])
-}
-
-fn wishes(request: &Request) -> String {
-    let wishes = [
-        Some(count(request.gpus, "GPU")),
-        request.gpu_model.clone(),
-        request.gpu_memory.map(|memory| memory.to_string()),
-        (request.cpus > 0).then(|| count(request.cpus, "core")),
-        request.estimate.map(|estimate| format!("about {estimate}")),
-        request.time_limit.map(|limit| format!("at most {limit}")),
-        request.urgent.then(|| "urgent".into()),
-        (request.interrupt != Interrupt::Never).then(|| "interruptible".into()),
-        (!request.user.is_empty()).then(|| format!("by {}", request.user)),
-        (request.tenant != crate::model::DEFAULT_TENANT).then(|| format!("in {}", request.tenant)),
-    ];
-    wishes.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 fn place(cluster: &Cluster, job: &Job) -> String {

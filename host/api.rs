@@ -1,0 +1,195 @@
+//! The JSON that the daemon and its clients exchange. `docs/api.md` lists the routes.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::engine::{Ejection, Identity};
+use crate::model::{Explanation, Interrupt, JobId, Mib, Outcome, Profile, Request, Span, Time};
+use crate::node::device::Kind;
+use crate::node::health::Health;
+use crate::node::protocol::OsText;
+use crate::sandbox::Parameter;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Problem {
+    pub error: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Submission {
+    pub command: Vec<OsText>,
+    pub directory: OsText,
+    #[serde(default)]
+    pub environment: Vec<OsText>,
+    pub umask: Option<u32>,
+    pub log: Option<OsText>,
+    pub name: Option<String>,
+    pub tenant: Option<String>,
+    pub gpus: Option<u32>,
+    #[serde(default)]
+    pub cpus: u32,
+    pub gpu_memory_mib: Option<Mib>,
+    pub gpu_model: Option<String>,
+    #[serde(default)]
+    pub gpu_indices: bool,
+    pub estimate_s: Option<Span>,
+    pub time_limit_s: Option<Span>,
+    #[serde(default)]
+    pub urgent: bool,
+    #[serde(default)]
+    pub share: bool,
+    pub interrupt: Option<Interrupt>,
+    pub signal: Option<String>,
+    pub grace_s: Option<Span>,
+    #[serde(default)]
+    pub attributes: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Receipt {
+    pub id: JobId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Waiting,
+    Running,
+    Stopping,
+    Completed,
+    Failed,
+    Cancelled,
+}
+
+impl State {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Completed | Self::Failed | Self::Cancelled)
+    }
+}
+
+impl From<Outcome> for State {
+    fn from(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::Completed => Self::Completed,
+            Outcome::Failed => Self::Failed,
+            Outcome::Cancelled => Self::Cancelled,
+        }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// What anyone may know of a job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub id: JobId,
+    pub state: State,
+    /// 128 plus the signal, if one killed it.
+    pub exit_code: Option<i32>,
+    pub preemptions: u32,
+    #[serde(flatten)]
+    pub request: Request,
+    /// Why it waits, was started, or failed.
+    pub reason: Option<String>,
+    pub frozen: bool,
+    /// The indices of the GPUs it holds now.
+    pub devices: Vec<usize>,
+    pub submitted_s: Time,
+    pub ended_s: Option<Time>,
+    pub ran_for_s: Span,
+    pub runs: Vec<Run>,
+    pub profile: Option<Profile>,
+}
+
+/// A stretch during which a job held its resources.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub start_s: Time,
+    pub end_s: Option<Time>,
+    pub gpu_uuids: Vec<String>,
+    /// Of the policy that started it.
+    pub policy: String,
+    pub policy_hash: String,
+    pub parameters_hash: String,
+    pub reason: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Why {
+    pub id: JobId,
+    pub state: State,
+    pub reason: Option<String>,
+    pub policy: String,
+    pub explanation: Option<Explanation>,
+    /// Why the policy gave no explanation, if it tried and failed.
+    pub explanation_error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Gpu {
+    pub index: usize,
+    pub uuid: String,
+    pub kind: Kind,
+    #[serde(rename = "virtual")]
+    pub is_virtual: bool,
+    pub model: String,
+    pub memory_mib: Option<Mib>,
+    pub used_mib: Option<Mib>,
+    pub gpu_percent: Option<u32>,
+    #[serde(flatten)]
+    pub health: Health,
+    pub jobs: Vec<JobId>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Choice {
+    /// A name from the list, or an absolute path.
+    pub policy: String,
+    #[serde(default)]
+    pub parameters: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Office {
+    #[serde(flatten)]
+    pub identity: Identity,
+    /// `bundled`, `native`, or a path.
+    pub source: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PolicyStatus {
+    #[serde(flatten)]
+    pub active: Office,
+    pub since_s: Time,
+    /// How often the policy has changed since the daemon started.
+    pub changes: u64,
+    /// What takes over after an ejection or a rollback.
+    pub previous: Option<Office>,
+    /// The latest, newest first.
+    pub ejections: Vec<Ejection>,
+    /// The last swap that was refused, unless one has succeeded since.
+    pub refusal: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Available {
+    /// What to give to `policy use`.
+    pub name: String,
+    pub source: String,
+    pub hash: Option<String>,
+    pub active: bool,
+    pub version: Option<String>,
+    pub about: Option<String>,
+    pub parameters: Vec<Parameter>,
+    /// Why it cannot be used.
+    pub error: Option<String>,
+}

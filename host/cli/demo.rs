@@ -1,0 +1,226 @@
+//! `hotberth demo`: the real commands, run against a private daemon.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use tempfile::TempDir;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::output::say;
+use crate::api::{Job, PolicyStatus, State};
+use crate::client::Client;
+use crate::model::Span;
+use crate::sandbox::{self, BUNDLED, RUNAWAY, Sandbox};
+use crate::sim::{self, Layout};
+use crate::text::table;
+
+const START_TIME: Duration = Duration::from_secs(60);
+const TRACE_JOBS: usize = 2_000;
+const JOB: &str = r#"echo "job $HOTBERTH_JOB_ID sees $CUDA_VISIBLE_DEVICES"; sleep "$1""#;
+const FOR_REAL: &str = "
+Everything above has been cleaned up. To do the same for real:
+
+    hotberth daemon --policy-dir policies &       # add --virtual-gpus 2 if there is no GPU
+    hotberth submit --gpus 1 --time 2h -- python train.py
+    hotberth jobs
+    hotberth policy use sjf
+    hotberth sim --trace jobs.csv --cluster cluster.toml --policy sjf";
+
+pub fn run() -> Result<()> {
+    say("1. A private daemon starts, with two virtual GPUs. Its jobs are real processes.")?;
+    let stage = Stage::set()?;
+    stage.show("gpus")?;
+
+    say("\n2. Four jobs arrive. Under fifo, the quick one is last in line.")?;
+    for (name, gpus, estimate, seconds) in [
+        ("pretrain", 2, "8h", 3.0),
+        ("finetune", 2, "2h", 1.0),
+        ("sweep", 2, "1h", 1.0),
+        ("quick", 1, "5m", 0.5),
+    ] {
+        stage.submit(name, gpus, estimate, seconds)?;
+    }
+    stage.show("jobs")?;
+    stage.show("why 4")?;
+
+    say(
+        "\n3. The policy is swapped while pretrain runs. Shortest job first turns the queue round.",
+    )?;
+    stage.show("policy use sjf")?;
+    stage.show("why 4")?;
+    stage.show("wait 1 2 3 4")?;
+    stage.show_order()?;
+    stage.show("logs 4")?;
+
+    say(
+        "\n4. A new policy is put in the policy directory. It has a bug: it loops for ever once a job waits.",
+    )?;
+    fs::write(stage.directory.path().join("policies/runaway.wasm"), RUNAWAY)?;
+    stage.show("policy use runaway")?;
+    stage.submit("unlucky", 1, "5m", 0.2)?;
+    stage.show("wait 5")?;
+    stage.show("policy status")?;
+    let status: PolicyStatus = stage.client.get("/v1/policy")?;
+    ensure!(status.active.identity.name == "sjf", "the looping policy was not ejected");
+    say("\n   The sandbox stopped it, sjf took over in the same round, and the job completed.")?;
+    drop(stage);
+
+    say(&format!(
+        "\n5. The same .wasm files run in the simulator: {TRACE_JOBS} synthetic jobs on 32 GPUs.\n"
+    ))?;
+    say(&indent(&compare()?))?;
+    say(FOR_REAL)
+}
+
+/// The private daemon, which goes with all its jobs and files when this is dropped.
+struct Stage {
+    daemon: Child,
+    client: Client,
+    socket: PathBuf,
+    interrupted: Arc<AtomicBool>,
+    directory: TempDir,
+}
+
+impl Stage {
+    fn set() -> Result<Self> {
+        let interrupted = catch_interrupts()?;
+        let directory = tempfile::Builder::new()
+            .prefix("hotberth-demo-")
+            .tempdir()
+            .context("cannot make a temporary directory; set TMPDIR")?;
+        std::os::unix::fs::DirBuilderExt::mode(&mut fs::DirBuilder::new(), 0o700)
+            .create(directory.path().join("policies"))?;
+        // A root daemon's socket is open to all, so the way to it must not be.
+        fs::set_permissions(directory.path(), std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+        let (socket, log) = (directory.path().join("socket"), directory.path().join("daemon.log"));
+        let client = Client::new(&socket)?;
+        let mut command = crate::node::own_program();
+        command.args(
+            "daemon --virtual-gpus 2 --state-dir state --socket socket --policy-dir policies"
+                .split(' '),
+        );
+        // Out of reach of Ctrl-C, so that it is still there to cancel its jobs.
+        command
+            .current_dir(directory.path())
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stderr(File::create(&log)?);
+        let mut stage = Self { daemon: command.spawn()?, client, socket, interrupted, directory };
+
+        let started = Instant::now();
+        while stage.client.get_bytes("/v1/gpus").is_err() {
+            if stage.daemon.try_wait()?.is_some() || started.elapsed() > START_TIME {
+                bail!("the private daemon did not start:\n{}", fs::read_to_string(&log)?);
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(stage)
+    }
+
+    fn submit(&self, name: &str, gpus: u32, estimate: &str, seconds: f64) -> Result<()> {
+        let flags = format!("submit --name {name} --gpus {gpus} --estimate {estimate} --");
+        let mut command = self.command(&flags);
+        command.args(["sh", "-c", JOB, "job", &seconds.to_string()]);
+        self.perform(&format!("{flags} sh -c '…'"), command)
+    }
+
+    fn show(&self, arguments: &str) -> Result<()> {
+        self.perform(arguments, self.command(arguments))
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = crate::node::own_program();
+        command
+            .args(arguments.split(' '))
+            .env("HOTBERTH_SOCKET", &self.socket)
+            .current_dir(self.directory.path());
+        command
+    }
+
+    fn perform(&self, shown: &str, mut command: Command) -> Result<()> {
+        say(&format!("\n   $ hotberth {shown}"))?;
+        let output = command.output()?;
+        ensure!(!self.interrupted.load(Ordering::Relaxed), "the demo was interrupted");
+        ensure!(
+            output.status.success(),
+            "that failed: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        say(&indent(&String::from_utf8_lossy(&output.stdout)))
+    }
+
+    fn show_order(&self) -> Result<()> {
+        let jobs: Vec<Job> = self.client.get("/v1/jobs?all=true")?;
+        let mut runs: Vec<_> =
+            jobs.iter().flat_map(|job| job.runs.iter().map(move |run| (run, job))).collect();
+        runs.sort_by_key(|(run, _)| run.start_s);
+        let rows = runs.iter().map(|(run, job)| {
+            [
+                (run.start_s - runs[0].0.start_s).to_string(),
+                job.request.name.clone(),
+                job.state.to_string(),
+                format!("{}: {}", run.policy, run.reason),
+            ]
+        });
+        say(&format!("\n{}", indent(&table(["STARTED", "JOB", "STATE", "DECIDED BY"], rows))))
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        let left: Vec<Job> = self.client.get("/v1/jobs").unwrap_or_default();
+        for job in left.iter().rev() {
+            _ = self.client.post::<Job>(&format!("/v1/jobs/{}/cancel", job.id), &());
+        }
+        for job in left.iter().filter(|job| job.state != State::Waiting) {
+            _ = self.client.get_bytes(&format!("/v1/jobs/{}/wait", job.id));
+        }
+        _ = self.daemon.kill();
+        _ = self.daemon.wait();
+    }
+}
+
+/// Turns the signals that would end us into a flag, so that we get to clean up.
+fn catch_interrupts() -> Result<Arc<AtomicBool>> {
+    let interrupted = Arc::new(AtomicBool::new(false));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+        let (mut signal, interrupted) =
+            (runtime.block_on(async { signal(kind) })?, interrupted.clone());
+        runtime.spawn(async move {
+            interrupted.store(signal.recv().await.is_some(), Ordering::Relaxed)
+        });
+    }
+    std::thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
+    Ok(interrupted)
+}
+
+fn compare() -> Result<String> {
+    let sandbox = Sandbox::new(&sandbox::Options::default())?;
+    let (jobs, layout) = (sim::sample_trace(TRACE_JOBS, 1), Layout::uniform(4, 8));
+    let time = |seconds| Span::from_secs_f64(seconds).unwrap_or_default().to_string();
+    let rows = BUNDLED.iter().map(|&(name, bytes)| {
+        let policy = sandbox.compile(bytes.into())?.configure(&[])?;
+        let metrics = sim::simulate(&jobs, &layout, policy, sim::Options::default())?.metrics();
+        Ok([
+            name.into(),
+            time(metrics.mean_jct_s),
+            time(metrics.mean_wait_s),
+            time(metrics.p999_wait_s),
+        ])
+    });
+    Ok(table(
+        ["POLICY", "MEAN COMPLETION", "MEAN WAIT", "99.9TH PERCENTILE WAIT"],
+        rows.collect::<Result<Vec<_>>>()?,
+    ))
+}
+
+fn indent(text: &str) -> String {
+    text.lines().map(|line| format!("   {line}")).collect::<Vec<_>>().join("\n")
+}

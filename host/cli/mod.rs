@@ -1,0 +1,116 @@
+//! The command line, one file per command.
+
+mod cancel;
+mod daemon;
+mod demo;
+mod gpus;
+mod jobs;
+mod logs;
+mod output;
+mod policy;
+mod show;
+mod sim;
+mod submit;
+mod wait;
+mod why;
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser};
+
+use crate::client::Client;
+use crate::model::JobId;
+use crate::node::{cuda, supervisor};
+
+#[derive(Parser)]
+#[command(
+    name = "hotberth",
+    version,
+    about,
+    after_help = "New here? `hotberth demo` needs no set-up and no GPU."
+)]
+enum Command {
+    /// Watch real jobs being scheduled, with no set-up
+    Demo,
+    /// Run the scheduler for this machine, in the foreground
+    Daemon(daemon::Options),
+    /// Queue a command, and print its job id
+    Submit(Box<submit::Options>),
+    /// List jobs
+    Jobs(jobs::Options),
+    /// Show all that is known of one job
+    Show(show::Options),
+    /// Wait for jobs to end; succeeds only if all completed
+    Wait(wait::Options),
+    /// Cancel jobs
+    Cancel(cancel::Options),
+    /// Print a job's output
+    Logs(logs::Options),
+    /// Say why a job waits
+    Why(why::Options),
+    /// List the GPUs, and what holds them
+    Gpus(gpus::Options),
+    /// See and change the scheduling policy
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Simulate a trace of jobs under a policy
+    Sim(sim::Options),
+    #[command(hide = true)]
+    Supervise {
+        /// Only so that `ps` shows it
+        job: JobId,
+    },
+    #[command(hide = true)]
+    Cuda { operation: cuda::Operation, library: PathBuf, pids: Vec<u32> },
+}
+
+/// How to reach the daemon.
+#[derive(Args)]
+struct Connection {
+    /// The daemon's socket [default: your own daemon's, or else the machine's]
+    #[arg(long, env = "HOTBERTH_SOCKET", value_name = "PATH", hide_env_values = true)]
+    socket: Option<PathBuf>,
+}
+
+impl Connection {
+    fn client(&self) -> Result<Client> {
+        Client::new(&self.socket.clone().unwrap_or_else(crate::paths::client_socket))
+    }
+}
+
+pub fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Demo => demo::run(),
+        Command::Daemon(options) => daemon::run(options),
+        Command::Submit(options) => submit::run(*options),
+        Command::Jobs(options) => jobs::run(&options),
+        Command::Show(options) => show::run(&options),
+        Command::Wait(options) => wait::run(&options),
+        Command::Cancel(options) => cancel::run(&options),
+        Command::Logs(options) => logs::run(&options),
+        Command::Why(options) => why::run(&options),
+        Command::Gpus(options) => gpus::run(&options),
+        Command::Policy(command) => policy::run(command),
+        Command::Sim(options) => sim::run(&options),
+        Command::Supervise { job: _ } => supervisor::run(),
+        Command::Cuda { operation, library, pids } => cuda::run(&library, operation, &pids),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever was reading, such as `head`, has seen enough.
+        Err(error)
+            if error
+                .downcast_ref::<output::Unwritten>()
+                .is_some_and(|unwritten| unwritten.0.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            output::complain("error", &format!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Printing, for people or for programs.
+
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::Result;
+use clap::Args;
+use serde::Serialize;
+use tracing::Level;
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Format {
+    pub fn print<T: Serialize>(
+        self,
+        value: &T,
+        for_people: impl FnOnce(&T) -> String,
+    ) -> Result<()> {
+        say(&if self.json { serde_json::to_string_pretty(value)? } else { for_people(value) })
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write the output: {0}")]
+pub struct Unwritten(pub io::Error);
+
+/// Unlike `println!`, it does not panic on a closed pipe. Empty text prints nothing.
+pub fn say(text: &str) -> Result<()> {
+    if text.is_empty() { Ok(()) } else { write(format!("{text}\n").as_bytes()) }
+}
+
+pub fn write(bytes: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    Ok(stdout.write_all(bytes).and_then(|()| stdout.flush()).map_err(Unwritten)?)
+}
+
+/// A message may quote a file or another user, so it is not allowed to drive the terminal.
+pub fn complain(kind: &str, message: &str) {
+    let message = message.replace(|c: char| c.is_control() && c != '\n', " ");
+    _ = writeln!(io::stderr(), "{kind}: {message}");
+}
+
+/// Labelled lines. Those without a value are left out.
+pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, Option<String>)>) -> String {
+    let fields: Vec<_> =
+        fields.into_iter().filter_map(|(label, value)| Some((label, value?))).collect();
+    let width = fields.iter().map(|(label, _)| label.chars().count()).max().unwrap_or(0);
+    let lines = fields
+        .iter()
+        .map(|(label, value)| format!("{label:width$}  {}", crate::text::one_line(value, 4_000)));
+    lines.collect::<Vec<_>>().join("\n")
+}
+
+pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+/// Unknown is not zero.
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+pub fn log_to_stderr(level: Level) {
+    use tracing_subscriber::prelude::*;
+    let ours = tracing_subscriber::filter::Targets::new()
+        .with_target("hotberth", level)
+        .with_default(Level::WARN);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false);
+    // A log that cannot be written must not take the daemon down.
+    tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(ours).init();
+}

@@ -1,0 +1,151 @@
+//! `hotberth policy`
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+
+use super::Connection;
+use super::output::{Format, fields};
+use crate::api::{Available, Choice, Office, PolicyStatus};
+use crate::node::wall_clock;
+use crate::sandbox::{Setting, Source};
+use crate::text::{one_line, table};
+
+const HASH_SHOWN: usize = 12;
+const EJECTIONS_SHOWN: usize = 3;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the bundled policies and those in the policy directory, with their parameters
+    List(Common),
+    /// Swap a policy in while jobs run (admins only)
+    Use {
+        /// A name from `policy list`, or the path of a .wasm file
+        policy: String,
+        /// A parameter for it
+        #[arg(long = "set", value_name = "KEY=VALUE")]
+        settings: Vec<Setting>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Show the active policy, and any that were ejected or refused
+    Status(Common),
+    /// Swap the previous policy back in (admins only)
+    Rollback(Common),
+}
+
+#[derive(Args)]
+pub struct Common {
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn run(command: Command) -> Result<()> {
+    match command {
+        Command::List(Common { connection, format }) => format
+            .print(&connection.client()?.get::<Vec<Available>>("/v1/policies")?, |policies| {
+                listing(policies)
+            }),
+        Command::Use { mut policy, settings, common: Common { connection, format } } => {
+            if Source::is_path(&policy) {
+                policy = std::path::absolute(&policy)?
+                    .to_str()
+                    .context("the path must be UTF-8")?
+                    .into();
+            }
+            let parameters =
+                settings.into_iter().map(|Setting { name, value }| (name, value)).collect();
+            format.print(
+                &connection.client()?.put("/v1/policy", &Choice { policy, parameters })?,
+                swapped,
+            )
+        }
+        Command::Status(Common { connection, format }) => {
+            format.print(&connection.client()?.get("/v1/policy")?, describe)
+        }
+        Command::Rollback(Common { connection, format }) => {
+            format.print(&connection.client()?.post("/v1/policy/rollback", &())?, swapped)
+        }
+    }
+}
+
+fn listing(policies: &[Available]) -> String {
+    let rows = policies.iter().map(|policy| {
+        let about = policy
+            .error
+            .as_ref()
+            .map(|error| format!("unusable: {error}"))
+            .or_else(|| policy.about.clone());
+        let name = format!("{}{}", policy.name, if policy.active { " (active)" } else { "" });
+        [
+            name,
+            policy.version.clone().unwrap_or_default(),
+            policy.source.clone(),
+            about.unwrap_or_default(),
+        ]
+    });
+    let mut shown = table(["POLICY", "VERSION", "SOURCE", "ABOUT"], rows);
+    let parameters = policies.iter().flat_map(|policy| {
+        policy.parameters.iter().map(|p| {
+            [
+                policy.name.clone(),
+                format!("{}={}", p.name, p.default),
+                p.about.clone(),
+                p.accepts.clone(),
+            ]
+        })
+    });
+    if parameters.clone().next().is_some() {
+        shown += &format!("\n\n{}", table(["POLICY", "PARAMETER", "ABOUT", "ACCEPTS"], parameters));
+    }
+    shown
+}
+
+fn title(Office { identity, source }: &Office) -> String {
+    let hash: String = identity.hash.chars().take(HASH_SHOWN).collect();
+    match source.as_str() {
+        "native" => format!(
+            "{} (the built-in fallback; choose a policy with `hotberth policy use`)",
+            identity.name
+        ),
+        _ => format!("{} {} ({source}, {hash})", identity.name, identity.version),
+    }
+}
+
+/// A policy can be ejected for its very first decision.
+pub fn swapped(status: &PolicyStatus) -> String {
+    match status.ejections.first().filter(|ejection| ejection.at == status.since_s) {
+        Some(_) => describe(status),
+        None => format!("The policy is now {}.", one_line(&title(&status.active), 1_000)),
+    }
+}
+
+pub fn describe(status: &PolicyStatus) -> String {
+    let now = wall_clock();
+    let parameters =
+        status.active.identity.parameters.iter().map(|(name, value)| format!("{name}={value}"));
+    let mut lines = vec![
+        ("active", Some(format!("{}, for {}", title(&status.active), now - status.since_s))),
+        (
+            "parameters",
+            Some(parameters.collect::<Vec<_>>().join(" ")).filter(|text| !text.is_empty()),
+        ),
+        ("previous", status.previous.as_ref().map(title)),
+        ("refused", status.refusal.clone()),
+    ];
+    for (position, ejection) in status.ejections.iter().take(EJECTIONS_SHOWN).enumerate() {
+        lines.push((
+            "ejected",
+            Some(format!("{}, {} ago: {}", ejection.name, now - ejection.at, ejection.fault)),
+        ));
+        // Frames without names say nothing to a reader, and stay in the JSON.
+        let frames = ejection
+            .fault
+            .backtrace
+            .iter()
+            .filter(|frame| position == 0 && !frame.starts_with("function "));
+        lines.extend(frames.map(|frame| ("", Some(format!("  in {frame}")))));
+    }
+    fields(lines)
+}

@@ -1,0 +1,120 @@
+//! `hotberth show`
+
+use anyhow::Result;
+use clap::Args;
+use serde::Serialize;
+
+use super::Connection;
+use super::output::{Format, fields, or_dash};
+use crate::api::Job;
+use crate::client::Unreachable;
+use crate::model::{JobId, Profile, Time};
+use crate::node::protocol::{OsText, Program};
+use crate::node::wall_clock;
+use crate::text::{count, table};
+
+#[derive(Args)]
+pub struct Options {
+    id: JobId,
+    /// Include its environment, which is kept until it ends
+    #[arg(long)]
+    environment: bool,
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Details {
+    #[serde(flatten)]
+    job: Job,
+    /// None for another user's job.
+    program: Option<Program>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let client = options.connection.client()?;
+    let job = client.get(&format!("/v1/jobs/{}", options.id))?;
+    let program = match client.get::<Program>(&format!("/v1/jobs/{}/program", options.id)) {
+        Ok(program) if options.environment => Some(program),
+        Ok(program) => Some(Program { environment: Vec::new(), ..program }),
+        Err(error) if options.environment || error.is::<Unreachable>() => return Err(error),
+        Err(_) => None,
+    };
+    options.format.print(&Details { job, program }, describe)
+}
+
+fn describe(Details { job, program }: &Details) -> String {
+    let ago = |time: Time| format!("{} ago", wall_clock() - time);
+    let text = |text: &OsText| text.as_os_str().display().to_string();
+    let request = &job.request;
+    let about = [
+        ("job", Some(format!("{} ({})", job.id, request.name))),
+        ("state", Some(format!("{}{}", job.state, if job.frozen { ", frozen" } else { "" }))),
+        ("reason", job.reason.clone()),
+        ("exit code", job.exit_code.map(|code| code.to_string())),
+        ("owner", Some(format!("{}, in tenant {}", request.user, request.tenant))),
+        ("asks for", Some(request.summary())),
+        (
+            "command",
+            program.as_ref().map(|program| {
+                program.command.iter().map(|word| quote(&text(word))).collect::<Vec<_>>().join(" ")
+            }),
+        ),
+        ("directory", program.as_ref().map(|program| text(&program.directory))),
+        ("log", program.as_ref().and_then(|program| program.log.as_ref()).map(text)),
+        ("submitted", Some(ago(job.submitted_s))),
+        ("preempted", (job.preemptions > 0).then(|| count(job.preemptions, "time"))),
+    ];
+    let variables = program
+        .iter()
+        .flat_map(|program| &program.environment)
+        .map(|variable| ("environment", Some(text(variable))));
+    let mut shown =
+        fields(about.into_iter().chain(job.profile.iter().flat_map(measurements)).chain(variables));
+    if !job.runs.is_empty() {
+        let rows = job.runs.iter().map(|run| {
+            [
+                ago(run.start_s),
+                or_dash(run.end_s.map(|end| end - run.start_s)),
+                run.policy.clone(),
+                run.reason.clone(),
+                run.gpu_uuids.join(" "),
+            ]
+        });
+        shown += &format!("\n\n{}", table(["STARTED", "RAN", "POLICY", "REASON", "GPUS"], rows));
+    }
+    shown
+}
+
+fn measurements(profile: &Profile) -> [(&'static str, Option<String>); 8] {
+    let caveat = match profile {
+        Profile { warming_up: true, .. } => ", all while it was warming up",
+        Profile { shared: true, .. } => ", all while it shared a GPU",
+        _ => "",
+    };
+    [
+        (
+            "sampled",
+            (profile.sampled_for.0 > 0).then(|| format!("for {}{caveat}", profile.sampled_for)),
+        ),
+        ("GPU use", profile.gpu_percent.map(|percent| format!("{percent:.0}%"))),
+        ("GPU bandwidth", profile.memory_bandwidth_percent.map(|percent| format!("{percent:.0}%"))),
+        ("GPU memory", profile.gpu_memory.map(|memory| format!("{memory} at its peak"))),
+        ("CPU use", profile.cpu_cores.map(|cores| format!("{cores:.2} cores"))),
+        (
+            "read",
+            profile.bytes_read.map(|bytes| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))),
+        ),
+        ("last stop took", profile.stop_cost.map(|cost| cost.to_string())),
+        ("last resume took", profile.resume_cost.map(|cost| cost.to_string())),
+    ]
+}
+
+/// So that the command can be pasted into a shell.
+fn quote(word: &str) -> String {
+    let is_plain = !word.is_empty()
+        && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,+@%".contains(c));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}

@@ -1,0 +1,110 @@
+//! `hotberth submit`
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use nix::sys::stat::{Mode, umask};
+
+use super::Connection;
+use super::output::Format;
+use crate::api::{Receipt, Submission};
+use crate::model::{Interrupt, Mib, Span};
+use crate::sandbox::Setting;
+
+#[derive(Args)]
+#[command(
+    after_help = "T is like 90s, 5m, 2h or 1d, or one of Slurm's forms, in which a bare number is minutes."
+)]
+pub struct Options {
+    /// How many GPUs it needs; may be 0
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    gpus: u32,
+    /// How many cores to reserve for it
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    cpus: u32,
+    /// How much memory it needs on each GPU, such as 24G
+    #[arg(long, value_name = "SIZE")]
+    gpu_memory: Option<Mib>,
+    /// Use only GPUs whose model name contains this
+    #[arg(long, value_name = "TEXT")]
+    gpu_model: Option<String>,
+    /// Put indices in CUDA_VISIBLE_DEVICES, for programs that cannot read UUIDs
+    #[arg(long)]
+    gpu_indices: bool,
+    /// What to call it [default: the program's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// Whose share it counts against
+    #[arg(long)]
+    tenant: Option<String>,
+    /// End it after running for this long
+    #[arg(long, value_name = "T")]
+    time: Option<Span>,
+    /// How long you expect it to run; policies may order by this, and nothing enforces it
+    #[arg(long, value_name = "T")]
+    estimate: Option<Span>,
+    /// Ask the policy to let it go first
+    #[arg(long)]
+    urgent: bool,
+    /// Let it share GPUs with one other job that also may
+    #[arg(long)]
+    share: bool,
+    /// How it may be preempted: never, restart, checkpoint or freeze [default: never, or its tenant's]
+    #[arg(long, value_name = "MODE")]
+    interrupt: Option<Interrupt>,
+    /// The signal that tells it to checkpoint [default: TERM]
+    #[arg(long)]
+    signal: Option<String>,
+    /// How long it gets between a signal and being killed [default: 30s]
+    #[arg(long, value_name = "T")]
+    grace: Option<Span>,
+    /// A fact for the policy
+    #[arg(long = "attr", value_name = "KEY=VALUE")]
+    attributes: Vec<Setting>,
+    /// Append its output to this file, in place of the daemon's own
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    format: Format,
+    /// The program and its arguments, which run in this directory with this environment
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn run(options: Options) -> Result<()> {
+    let variable = |(name, value): (OsString, OsString)| [name, value].join("=".as_ref()).into();
+    let submission = Submission {
+        command: options.command.into_iter().map(Into::into).collect(),
+        directory: std::env::current_dir()
+            .context("the current directory is gone; change to one that exists")?
+            .into(),
+        environment: std::env::vars_os().map(variable).collect(),
+        umask: Some(umask(Mode::S_IRWXO).bits()),
+        log: options.log.map(Into::into),
+        name: options.name,
+        tenant: options.tenant,
+        gpus: Some(options.gpus),
+        cpus: options.cpus,
+        gpu_memory_mib: options.gpu_memory,
+        gpu_model: options.gpu_model,
+        gpu_indices: options.gpu_indices,
+        estimate_s: options.estimate,
+        time_limit_s: options.time,
+        urgent: options.urgent,
+        share: options.share,
+        interrupt: options.interrupt,
+        signal: options.signal,
+        grace_s: options.grace,
+        attributes: options
+            .attributes
+            .into_iter()
+            .map(|Setting { name, value }| (name, value))
+            .collect(),
+    };
+    let receipt: Receipt = options.connection.client()?.post("/v1/jobs", &submission)?;
+    options.format.print(&receipt, |receipt| receipt.id.to_string())
+}

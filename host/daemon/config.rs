@@ -1,0 +1,138 @@
+//! The daemon's configuration file. `docs/daemon.md` describes each key.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::engine::HISTORY_KEPT;
+use crate::model::{Interrupt, Rules, Span, Tenant};
+use crate::node::{cuda, nvml};
+use crate::sandbox::Source;
+
+const MAX_VIRTUAL_GPUS: u32 = 1_024;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub state_dir: Option<PathBuf>,
+    pub socket: Option<PathBuf>,
+    pub virtual_gpus: Option<u32>,
+    pub cpus: Option<u32>,
+    pub policy: Option<String>,
+    pub parameters: toml::Table,
+    pub policy_dir: Option<PathBuf>,
+    pub admins: Vec<String>,
+    pub urgent_users: Vec<String>,
+    pub min_run: Span,
+    pub stall_after: Span,
+    pub policy_timeout: Span,
+    pub max_gpus_per_user: Option<u32>,
+    pub keep_jobs: u32,
+    pub sample_every: Span,
+    pub warm_up: Span,
+    pub freeze_timeout: Span,
+    pub cgroup: Option<PathBuf>,
+    pub nvml_library: PathBuf,
+    pub cuda_library: PathBuf,
+    pub tenants: Vec<TenantConfig>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TenantConfig {
+    pub name: String,
+    #[serde(default = "Tenant::default_weight")]
+    pub weight: f64,
+    pub max_gpus: Option<u32>,
+    /// For its jobs that do not say.
+    #[serde(default)]
+    pub interrupt: Interrupt,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let rules = Rules::default();
+        Self {
+            state_dir: None,
+            socket: None,
+            virtual_gpus: None,
+            cpus: None,
+            policy: None,
+            parameters: toml::Table::new(),
+            policy_dir: None,
+            admins: Vec::new(),
+            urgent_users: Vec::new(),
+            min_run: rules.min_run,
+            stall_after: rules.stall_after,
+            policy_timeout: Span::from_secs(5),
+            max_gpus_per_user: rules.max_gpus_per_user,
+            keep_jobs: HISTORY_KEPT as u32,
+            sample_every: Span::from_secs(2),
+            // On an H100, PyTorch reached its steady state after 11 s, or 18 s from a cold disk.
+            warm_up: Span::from_secs(20),
+            // The same card took up to 26 s for 30 GiB.
+            freeze_timeout: Span::from_secs(300),
+            cgroup: None,
+            nvml_library: nvml::LIBRARY.into(),
+            cuda_library: cuda::LIBRARY.into(),
+            tenants: Vec::new(),
+        }
+    }
+}
+
+impl Config {
+    /// Paths in the file are relative to it.
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut config: Self = crate::files::read_toml(path)?;
+        let base = std::path::absolute(path)?.parent().map(PathBuf::from).unwrap_or_default();
+        let libraries = [&mut config.nvml_library, &mut config.cuda_library]
+            .into_iter()
+            .filter(|name| name.components().count() > 1);
+        let paths =
+            [&mut config.state_dir, &mut config.socket, &mut config.policy_dir, &mut config.cgroup];
+        paths.into_iter().flatten().chain(libraries).for_each(|path| *path = base.join(&path));
+        if let Some(policy) = config.policy.as_mut().filter(|policy| Source::is_path(policy)) {
+            *policy = base.join(&policy).to_string_lossy().into_owned();
+        }
+        config.check().with_context(|| path.display().to_string())?;
+        Ok(config)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.virtual_gpus.is_none_or(|gpus| gpus <= MAX_VIRTUAL_GPUS),
+            "there can be {MAX_VIRTUAL_GPUS} virtual GPUs at most"
+        );
+        let spans = [
+            ("stall_after", self.stall_after),
+            ("policy_timeout", self.policy_timeout),
+            ("sample_every", self.sample_every),
+            ("freeze_timeout", self.freeze_timeout),
+        ];
+        for (key, span) in spans {
+            ensure!(span >= Span(10_000), "`{key}` must be at least 10ms, not {span}");
+        }
+        ensure!(self.keep_jobs > 0, "`keep_jobs` must be at least 1");
+        Tenant::check_all(&self.tenants()).map_err(anyhow::Error::msg)
+    }
+
+    pub fn rules(&self) -> Rules {
+        Rules {
+            min_run: self.min_run,
+            max_gpus_per_user: self.max_gpus_per_user,
+            stall_after: self.stall_after,
+        }
+    }
+
+    pub fn tenants(&self) -> Vec<Tenant> {
+        self.tenants
+            .iter()
+            .map(|tenant| Tenant {
+                name: tenant.name.clone(),
+                weight: tenant.weight,
+                max_gpus: tenant.max_gpus,
+            })
+            .collect()
+    }
+}

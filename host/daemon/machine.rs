@@ -1,0 +1,96 @@
+//! Finds out what this machine has and can do.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::config::Config;
+use crate::model::{Capabilities, Gpu, Node, NodeId};
+use crate::node::cgroup::Cgroup;
+use crate::node::cuda;
+use crate::node::device::{Device, Kind};
+use crate::node::nvml::Driver;
+
+const PROBE_TIME: Duration = Duration::from_secs(10);
+
+pub struct Machine {
+    /// None with virtual GPUs.
+    pub driver: Option<Driver>,
+    pub devices: Vec<Device>,
+    pub cgroup: Option<Cgroup>,
+    can_freeze: bool,
+}
+
+impl Machine {
+    pub fn discover(config: &Config) -> Result<Self> {
+        let named = config.cgroup.as_ref().map(|path| {
+            Cgroup::open(path).with_context(|| format!("`cgroup` must be a version 2 cgroup that this user may write to, and {} is not", path.display()))
+        });
+        let cgroup = named.transpose()?.or_else(Cgroup::delegated);
+        if let Some(count) = config.virtual_gpus {
+            return Ok(Self {
+                driver: None,
+                devices: (0..count).map(Device::virtual_gpu).collect(),
+                cgroup,
+                can_freeze: false,
+            });
+        }
+        let driver = Driver::load(&config.nvml_library)?;
+        let devices = driver.discover()?;
+        let can_freeze =
+            devices.iter().any(|device| device.kind == Kind::Gpu && device.memory.is_some())
+                && has_checkpoint_calls(config);
+        Ok(Self { driver: Some(driver), devices, cgroup, can_freeze })
+    }
+
+    /// With no GPU ready yet.
+    pub fn node(&self, config: &Config) -> Node {
+        let cores = || std::thread::available_parallelism().ok().map(|cores| cores.get() as u32);
+        Node {
+            id: NodeId(0),
+            name: nix::unistd::gethostname()
+                .map_or("localhost".into(), |name| name.to_string_lossy().into_owned()),
+            gpus: self
+                .devices
+                .iter()
+                .map(|device| Gpu {
+                    model: device.model.clone(),
+                    memory: device.memory,
+                    ready: false,
+                })
+                .collect(),
+            cpus: config.cpus.or_else(cores),
+            reserved_for: None,
+            labels: Vec::new(),
+            capabilities: Capabilities {
+                restart: true,
+                checkpoint: true,
+                freeze: self.can_freeze,
+                share: true,
+                profile: true,
+                ..Capabilities::default()
+            },
+            attributes: BTreeMap::new(),
+        }
+    }
+}
+
+fn has_checkpoint_calls(config: &Config) -> bool {
+    let Ok(mut probe) = cuda::helper(&config.cuda_library, "probe", []).spawn() else {
+        return false;
+    };
+    let started = Instant::now();
+    while probe.try_wait().is_ok_and(|status| status.is_none()) && started.elapsed() < PROBE_TIME {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    _ = probe.kill();
+    let Ok(output) = probe.wait_with_output() else { return false };
+    if !output.status.success() {
+        tracing::info!(
+            "jobs cannot be frozen here: {}",
+            String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("error: ")
+        );
+    }
+    output.status.success()
+}

@@ -1,0 +1,176 @@
+//! The live host for one machine.
+
+pub mod config;
+mod library;
+mod machine;
+pub mod record;
+mod routes;
+mod scheduler;
+pub mod state_dir;
+pub mod store;
+mod swapper;
+mod watcher;
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use config::Config;
+use library::{Library, Loaded};
+use machine::Machine;
+use scheduler::{Parts, Scheduler};
+use state_dir::StateDir;
+use store::{Appointment, Store};
+use swapper::Swapper;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::engine::Policy;
+use crate::node::socket;
+use crate::sandbox::{self, Sandbox, Setting};
+use crate::text::count;
+
+const DEFAULT_POLICY: &str = "fifo";
+
+/// Returns on SIGINT or SIGTERM. `settings` go to the configured policy.
+pub fn run(config: Config, settings: Vec<Setting>) -> Result<()> {
+    config.check()?;
+    let machine = Machine::discover(&config)?;
+    let socket_path = config.socket.clone().map_or_else(crate::paths::own_socket, Ok)?;
+    let state = Arc::new(StateDir::open(
+        &config.state_dir.clone().map_or_else(crate::paths::state_dir, Ok)?,
+    )?);
+    check_vacant(&socket_path)?;
+    let options = sandbox::Options {
+        cache_dir: Some(state.code_cache()),
+        backstop: Some(config.policy_timeout.into()),
+    };
+    let library = Arc::new(Library::new(
+        Sandbox::new(&options)?,
+        state.clone(),
+        config.policy_dir.as_deref(),
+    )?);
+    let (store, contents) = Store::open(&state.database(), || state.highest_job())?;
+    let (policies, refusal) = choose_policies(&library, &config, settings, &contents.policies)?;
+    let listener = listen(&socket_path)
+        .with_context(|| format!("cannot listen on {}", socket_path.display()))?;
+
+    let gpus = count(
+        machine.devices.len(),
+        if config.virtual_gpus.is_some() { "virtual GPU" } else { "GPU" },
+    );
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let config = Arc::new(config);
+    let (handle, inbox) = scheduler::channel();
+    let (scheduler, monitor) = Scheduler::recover(Parts {
+        config: config.clone(),
+        state: state.clone(),
+        store,
+        contents,
+        machine,
+        policies,
+        refusal,
+        handle: handle.clone(),
+        runtime: runtime.handle().clone(),
+    })?;
+    let (alive, scheduler_ended) = tokio::sync::oneshot::channel::<()>();
+    let thread = std::thread::Builder::new().name("scheduler".into()).stack_size(8 << 20).spawn(
+        move || {
+            let _alive = alive;
+            scheduler.run(inbox);
+        },
+    )?;
+
+    let swapper = Arc::new(Swapper {
+        scheduler: handle.clone(),
+        library,
+        state: state.clone(),
+        one_at_a_time: ().into(),
+    });
+    let served = runtime.block_on(async {
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        monitor.refresh().await.context("the NVIDIA driver does not answer; check `nvidia-smi`")?;
+        let policy = handle.call(|scheduler| scheduler.policy_status().active.identity.name).await?;
+        let watching = watcher::watch(swapper.clone());
+        tracing::info!(socket = %socket_path.display(), state = %state.root().display(), policy, "ready, with {gpus}");
+        tokio::select! {
+            result = routes::serve(listener, config, swapper, monitor) => result,
+            result = watching => result,
+            _ = scheduler_ended => Err(anyhow!("the scheduler has failed; jobs run on, and a new daemon will adopt them")),
+            _ = interrupt.recv() => Ok(()),
+            _ = terminate.recv() => Ok(()),
+        }
+    });
+    _ = fs::remove_file(&socket_path);
+    handle.tell(Scheduler::stop);
+    _ = thread.join();
+    runtime.shutdown_background();
+    served.inspect(|()| {
+        tracing::info!("stopped; running jobs go on, and the next daemon will adopt them")
+    })
+}
+
+/// The stored policies if they still load, since an admin chose them later than any flag.
+fn choose_policies(
+    library: &Library,
+    config: &Config,
+    settings: Vec<Setting>,
+    stored: &[Appointment],
+) -> Result<(Vec<Arc<Loaded>>, Option<String>)> {
+    let mut refusal = None;
+    let reloaded = stored.iter().filter_map(|appointment| {
+        let note = |error: &anyhow::Error| {
+            refusal = Some(format!("cannot use the stored policy {}: {error:#}", appointment.hash))
+        };
+        library.reload(appointment).inspect_err(note).ok()
+    });
+    let policies: Vec<_> = reloaded.collect();
+    refusal.iter().for_each(|refusal| tracing::error!("{refusal}"));
+    let is_asked_for = config.policy.is_some() || !settings.is_empty();
+    let name = config.policy.as_deref().unwrap_or(DEFAULT_POLICY);
+    let configured = || library.load_named(name, settings);
+    let Some(active) = policies.first() else {
+        return Ok((vec![configured()?], refusal));
+    };
+    if is_asked_for
+        && !configured().is_ok_and(|configured| configured.identity() == active.identity())
+    {
+        let active = &active.identity().name;
+        tracing::warn!(
+            "`{active}` stays active, as it was when the daemon stopped; for the configured policy, run `hotberth policy use {name}`"
+        );
+    }
+    Ok((policies, refusal))
+}
+
+fn check_vacant(path: &Path) -> Result<()> {
+    let Ok(metadata) = fs::symlink_metadata(path) else { return Ok(()) };
+    ensure!(
+        metadata.file_type().is_socket(),
+        "{} exists and is not a socket; give another --socket",
+        path.display()
+    );
+    match socket::connect(path) {
+        Err(error) if socket::is_deserted(&error) => Ok(fs::remove_file(path)?),
+        _ => bail!(
+            "another daemon is listening on {}; stop it, or give another --socket",
+            path.display()
+        ),
+    }
+}
+
+/// The permissions are a courtesy: each request is checked against who the kernel says has sent it.
+fn listen(path: &Path) -> Result<UnixListener> {
+    let (directory_mode, mode) =
+        if nix::unistd::geteuid().is_root() { (0o755, 0o666) } else { (0o700, 0o600) };
+    path.parent().into_iter().try_for_each(|parent| {
+        DirBuilder::new().recursive(true).mode(directory_mode).create(parent)
+    })?;
+    let listener = socket::bind(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}

@@ -1,0 +1,132 @@
+//! What the daemon stores of a job. Later releases must read this, so fields may only be added.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::{self, Run, State};
+use crate::model::{JobId, Mib, Outcome, PastJob, Profile, Request, Span, StopMode, Time};
+
+#[derive(Clone, Debug)]
+pub struct Record {
+    pub id: JobId,
+    pub owner: u32,
+    pub submitted: Time,
+    pub request: Arc<Request>,
+    pub progress: Progress,
+}
+
+/// The part that changes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub runs: Vec<Run>,
+    /// How often it was launched. A thaw continues an attempt.
+    pub attempts: u32,
+    /// While the latest attempt may have processes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attempt: Option<Attempt>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stopping: Option<StopMode>,
+    pub cancelled: bool,
+    pub frozen: bool,
+    pub preemptions: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lease_until: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub footprint: Option<Mib>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Arc<Profile>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    /// What the host has to say of it, such as why it failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remark: Option<String>,
+    pub ending: Option<Ending>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attempt {
+    pub boot_id: String,
+    pub port: Option<u16>,
+    pub bytes_read_before: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ending {
+    pub at: Time,
+    pub outcome: Outcome,
+    /// Its position in the history that policies read.
+    pub sequence: u64,
+}
+
+impl Record {
+    pub fn attempt_name(&self) -> String {
+        format!("{}-{}", self.id, self.progress.attempts)
+    }
+
+    pub fn open_run(&self) -> Option<&Run> {
+        self.progress.runs.last().filter(|run| run.end_s.is_none())
+    }
+
+    pub fn close_run(&mut self, at: Time) {
+        if let Some(run) = self.progress.runs.last_mut() {
+            run.end_s.get_or_insert(at.max(run.start_s));
+        }
+    }
+
+    pub fn state(&self) -> State {
+        match (&self.progress, self.open_run()) {
+            (Progress { ending: Some(ending), .. }, _) => ending.outcome.into(),
+            (_, None) => State::Waiting,
+            (Progress { stopping: None, cancelled: false, .. }, _) => State::Running,
+            _ => State::Stopping,
+        }
+    }
+
+    /// An open run counts until `now`.
+    pub fn ran_for(&self, now: Time) -> Span {
+        self.progress
+            .runs
+            .iter()
+            .fold(Span::ZERO, |sum, run| sum + (run.end_s.unwrap_or(now) - run.start_s))
+    }
+
+    pub fn past(&self) -> Option<PastJob> {
+        let Ending { at, outcome, sequence } = self.progress.ending?;
+        Some(PastJob {
+            sequence,
+            id: self.id,
+            request: self.request.clone(),
+            submitted: self.submitted,
+            ended: at,
+            ran_for: self.ran_for(at),
+            cpus: if self.progress.runs.is_empty() { 0 } else { self.request.cpus },
+            outcome,
+            profile: self.progress.profile.clone(),
+        })
+    }
+
+    /// Without what only the scheduler knows: its devices, and the policy's reason for its waiting.
+    pub fn view(&self, now: Time) -> api::Job {
+        let progress = &self.progress;
+        api::Job {
+            id: self.id,
+            state: self.state(),
+            exit_code: progress.exit_code,
+            preemptions: progress.preemptions,
+            request: Request::clone(&self.request),
+            reason: progress
+                .remark
+                .clone()
+                .or_else(|| self.open_run().map(|run| run.reason.clone())),
+            frozen: progress.frozen,
+            devices: Vec::new(),
+            submitted_s: self.submitted,
+            ended_s: progress.ending.map(|ending| ending.at),
+            ran_for_s: self.ran_for(now),
+            runs: progress.runs.clone(),
+            profile: progress.profile.as_deref().cloned(),
+        }
+    }
+}

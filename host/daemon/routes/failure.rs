@@ -1,0 +1,68 @@
+//! Errors as responses.
+
+use axum::Json;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+
+use crate::api::Problem;
+use crate::daemon::scheduler::ShuttingDown;
+
+#[derive(Debug)]
+pub struct Failure(StatusCode, String);
+
+impl Failure {
+    pub fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self(status, message.to_string())
+    }
+
+    pub fn invalid(message: impl ToString) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, message)
+    }
+
+    pub fn forbidden(message: impl ToString) -> Self {
+        Self::new(StatusCode::FORBIDDEN, message)
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        let status = if error.is::<ShuttingDown>() {
+            StatusCode::SERVICE_UNAVAILABLE
+        } else {
+            StatusCode::INTERNAL_SERVER_ERROR
+        };
+        Self(status, format!("{error:#}"))
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.0, Json(Problem { error: self.1 })).into_response()
+    }
+}
+
+/// Gives axum's own refusals, which are plain text, the same form as ours.
+pub async fn as_json(response: Response) -> Response {
+    let status = response.status();
+    if status.is_success()
+        || response
+            .headers()
+            .get(header::CONTENT_TYPE)
+            .is_some_and(|kind| kind == "application/json")
+    {
+        return response;
+    }
+    let body = axum::body::to_bytes(response.into_body(), 1 << 16).await.unwrap_or_default();
+    let message = if body.is_empty() {
+        status.to_string()
+    } else {
+        String::from_utf8_lossy(&body).into_owned()
+    };
+    Failure(status, message).into_response()
+}
+
+/// Whatever its content type claims, since `curl -d` claims the wrong one.
+pub fn parse<T: serde::de::DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(body))
+        .map_err(|error| Failure::invalid(format!("the request is not valid: {error}")))
+}

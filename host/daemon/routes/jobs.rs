@@ -1,0 +1,173 @@
+//! Routes for jobs that have been submitted.
+
+use std::collections::BTreeMap;
+use std::io::{ErrorKind, SeekFrom};
+
+use anyhow::Context;
+use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use serde::Deserialize;
+use tokio::io::{AsyncReadExt, AsyncSeekExt};
+
+use super::caller::Caller;
+use super::{Answer, Failure, Services, Shared};
+use crate::api::{self, Job, Why};
+use crate::daemon::scheduler::ShuttingDown;
+use crate::daemon::store::Store;
+use crate::model::JobId;
+use crate::node::protocol::Program;
+use crate::node::wall_clock;
+
+const LOG_CHUNK_BYTES: u64 = 1 << 20;
+
+impl Services {
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(Store) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let database = self.state.database();
+        tokio::task::spawn_blocking(move || read(Store::reader(&database)?))
+            .await?
+            .context("cannot read the database")
+    }
+
+    /// With its owner. A job leaves the scheduler only once the database has it, so that comes second.
+    async fn job(&self, id: JobId) -> Result<(u32, Job), Failure> {
+        if let Some(found) = self.scheduler.call(move |scheduler| scheduler.job(id)).await? {
+            return Ok(found);
+        }
+        let stored = self
+            .read(move |store| store.job(id))
+            .await?
+            .map(|record| (record.owner, record.view(wall_clock())));
+        stored.ok_or_else(|| {
+            Failure::new(
+                StatusCode::NOT_FOUND,
+                format!("there is no job {id}; `hotberth jobs --all` lists them"),
+            )
+        })
+    }
+
+    async fn own_job(&self, caller: Caller, id: JobId, to: &str) -> Result<Job, Failure> {
+        let (owner, job) = self.job(id).await?;
+        caller.require_owner(self, (id, owner), to).await.map(|()| job)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Selection {
+    #[serde(default)]
+    all: bool,
+}
+
+pub async fn list(State(services): Shared, Query(selection): Query<Selection>) -> Answer<Vec<Job>> {
+    let mut jobs = services.scheduler.call(|scheduler| scheduler.jobs()).await?;
+    if !selection.all {
+        jobs.retain(|job| !job.state.has_ended());
+        return Ok(Json(jobs));
+    }
+    let database = services.state.database();
+    let merged = services.work(move || {
+        let stored = Store::reader(&database)?
+            .jobs()?
+            .into_iter()
+            .map(|record| (record.id, record.view(wall_clock())));
+        let mut all: BTreeMap<_, _> = stored.collect();
+        all.extend(jobs.into_iter().map(|job| (job.id, job)));
+        anyhow::Ok(all.into_values().collect())
+    });
+    Ok(Json(merged.await??))
+}
+
+pub async fn show(State(services): Shared, Path(id): Path<JobId>) -> Answer<Job> {
+    Ok(Json(services.job(id).await?.1))
+}
+
+pub async fn wait(State(services): Shared, Path(id): Path<JobId>) -> Answer<Job> {
+    if let Some(ended) = services.scheduler.call(move |scheduler| scheduler.await_end(id)).await? {
+        ended.await.context(ShuttingDown)?;
+    }
+    show(State(services), Path(id)).await
+}
+
+pub async fn why(State(services): Shared, Path(id): Path<JobId>) -> Answer<Why> {
+    let (_, job) = services.job(id).await?;
+    let (policy, hearing) = services
+        .scheduler
+        .call(|scheduler| (scheduler.policy_status().active.identity.name, scheduler.hearing()))
+        .await?;
+    let explained = match hearing.filter(|_| !job.state.has_ended()) {
+        Some((policy, briefing)) => services.work(move || briefing.explain(policy, id)).await?,
+        None => Ok(None),
+    };
+    let explanation_error = explained.as_ref().err().map(ToString::to_string);
+    Ok(Json(Why {
+        id,
+        state: job.state,
+        reason: job.reason,
+        policy,
+        explanation: explained.ok().flatten(),
+        explanation_error,
+    }))
+}
+
+pub async fn program(
+    State(services): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<JobId>,
+) -> Answer<Program> {
+    services.own_job(caller, id, "see its command, environment and log").await?;
+    Ok(Json(services.read(move |store| store.program(id)).await?.1))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Position {
+    #[serde(default)]
+    offset: u64,
+}
+
+/// Only ever the daemon's own file. A log elsewhere is read by the client, with its own rights.
+pub async fn log(
+    State(services): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<JobId>,
+    Query(Position { offset }): Query<Position>,
+) -> Result<Vec<u8>, Failure> {
+    services.own_job(caller, id, "read its log").await?;
+    let mut chunk = Vec::new();
+    let read = async {
+        let mut file = tokio::fs::File::open(services.state.log(id)).await?;
+        file.seek(SeekFrom::Start(offset.min(file.metadata().await?.len()))).await?;
+        file.take(LOG_CHUNK_BYTES).read_to_end(&mut chunk).await
+    };
+    match read.await {
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            Err(anyhow::anyhow!("cannot read the log of job {id}: {error}").into())
+        }
+        _ => Ok(chunk),
+    }
+}
+
+pub async fn cancel(
+    State(services): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<JobId>,
+) -> Answer<Job> {
+    let job = services.own_job(caller, id, "cancel it").await?;
+    if matches!(job.state, api::State::Completed | api::State::Failed) {
+        return Err(Failure::new(
+            StatusCode::CONFLICT,
+            format!("job {id} has already {}", job.state),
+        ));
+    }
+    services.scheduler.call(move |scheduler| scheduler.cancel(id)).await?.map_err(|problem| {
+        Failure::new(
+            StatusCode::INSUFFICIENT_STORAGE,
+            format!("job {id} is cancelled, but a crash of the daemon could undo that: {problem}"),
+        )
+    })?;
+    show(State(services), Path(id)).await
+}

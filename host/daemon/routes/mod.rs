@@ -1,0 +1,96 @@
+//! The HTTP API.
+
+mod caller;
+mod failure;
+mod gpus;
+mod jobs;
+mod policy;
+mod submission;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use failure::Failure;
+use tokio::net::UnixListener;
+use tokio::sync::Semaphore;
+
+use super::config::Config;
+use super::scheduler::Handle;
+use super::state_dir::StateDir;
+use super::swapper::Swapper;
+use crate::node::monitor::Monitor;
+
+/// Twice what Linux lets a command and its environment have by default.
+const BODY_BYTES: usize = 4 << 20;
+
+struct Services {
+    config: Arc<Config>,
+    scheduler: Handle,
+    state: Arc<StateDir>,
+    swapper: Arc<Swapper>,
+    monitor: Monitor,
+    /// Anyone may ask for an explanation or for all of history, so few are worked on at once.
+    costly: Arc<Semaphore>,
+}
+
+type Shared = axum::extract::State<Arc<Services>>;
+type Answer<T> = Result<axum::Json<T>, Failure>;
+
+impl Services {
+    /// The permit goes with the work, which carries on if the client hangs up.
+    async fn work<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let permit = self.costly.clone().acquire_owned().await?;
+        Ok(tokio::task::spawn_blocking(move || (work(), permit).0).await?)
+    }
+}
+
+pub async fn serve(
+    listener: std::os::unix::net::UnixListener,
+    config: Arc<Config>,
+    swapper: Arc<Swapper>,
+    monitor: Monitor,
+) -> anyhow::Result<()> {
+    let (scheduler, state) = (swapper.scheduler.clone(), swapper.state.clone());
+    let services = Arc::new(Services {
+        config,
+        scheduler,
+        state,
+        swapper,
+        monitor,
+        costly: Arc::new(Semaphore::new(2)),
+    });
+    let router = Router::new()
+        .route("/v1/jobs", get(jobs::list).post(submission::submit))
+        .route("/v1/jobs/{id}", get(jobs::show))
+        .route("/v1/jobs/{id}/wait", get(jobs::wait))
+        .route("/v1/jobs/{id}/why", get(jobs::why))
+        .route("/v1/jobs/{id}/program", get(jobs::program))
+        .route("/v1/jobs/{id}/log", get(jobs::log))
+        .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
+        .route("/v1/gpus", get(gpus::list))
+        .route("/v1/gpus/{index}/ignore", post(gpus::ignore))
+        .route("/v1/policies", get(policy::list))
+        .route("/v1/policy", get(policy::status).put(policy::choose))
+        .route("/v1/policy/rollback", post(policy::rollback))
+        .fallback(async || {
+            Failure::new(
+                StatusCode::NOT_FOUND,
+                "there is no such route; is the daemon older than this client?",
+            )
+        })
+        .layer(axum::middleware::from_fn(caller::admit))
+        .layer(axum::middleware::map_response(failure::as_json))
+        .layer(DefaultBodyLimit::max(BODY_BYTES))
+        .with_state(services);
+    Ok(axum::serve(
+        UnixListener::from_std(listener)?,
+        router.into_make_service_with_connect_info::<caller::Peer>(),
+    )
+    .await?)
+}

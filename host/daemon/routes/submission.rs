@@ -1,0 +1,157 @@
+//! Checks a submission, and fills in what it leaves out.
+
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use nix::sys::signal::Signal;
+
+use super::caller::Caller;
+use super::failure::parse;
+use super::{Answer, Failure, Shared};
+use crate::api::{Receipt, Submission};
+use crate::daemon::config::Config;
+use crate::daemon::scheduler::SubmitError;
+use crate::model::{DEFAULT_GRACE, DEFAULT_TENANT, Interrupt, Request, Span};
+use crate::node::protocol::{OsText, Program};
+use crate::text::one_line;
+
+const NAME_CHARS: usize = 200;
+const ATTRIBUTES: usize = 32;
+/// A job keeps its GPUs for this long after it is cancelled or out of time, whoever objects.
+const MAX_GRACE: Span = Span::HOUR;
+
+pub async fn submit(
+    State(services): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<Receipt> {
+    let submission: Submission = parse(&body)?;
+    if submission.urgent && !caller.is_among(&services, &services.config.urgent_users).await {
+        return Err(Failure::forbidden(
+            "you may not submit urgent jobs; `urgent_users` in the daemon's configuration says who may",
+        ));
+    }
+    let account = caller.account().await?;
+    let request =
+        request(&submission, &account.name, &services.config).map_err(Failure::invalid)?;
+    let program = program(submission).map_err(Failure::invalid)?;
+    match services
+        .scheduler
+        .call(move |scheduler| scheduler.submit(&account, request, &program))
+        .await?
+    {
+        Ok(id) => Ok(Json(Receipt { id })),
+        Err(error @ SubmitError::Refused(_)) => Err(Failure::invalid(error)),
+        Err(error @ SubmitError::NotStored(_)) => {
+            Err(Failure::new(StatusCode::INSUFFICIENT_STORAGE, error))
+        }
+    }
+}
+
+fn request(submission: &Submission, user: &str, config: &Config) -> Result<Request, String> {
+    let named = [
+        ("name", &submission.name),
+        ("tenant", &submission.tenant),
+        ("gpu_model", &submission.gpu_model),
+    ];
+    let named = named.into_iter().filter_map(|(field, text)| Some((field, text.as_ref()?)));
+    let attributes = submission
+        .attributes
+        .iter()
+        .flat_map(|(key, value)| [("attributes", key), ("attributes", value)]);
+    if let Some((field, _)) =
+        named.chain(attributes).find(|(_, text)| !(1..=NAME_CHARS).contains(&text.chars().count()))
+    {
+        return Err(format!("`{field}`: each text must have from 1 to {NAME_CHARS} characters"));
+    }
+    if submission.attributes.len() > ATTRIBUTES {
+        return Err(format!("`attributes`: a job may have {ATTRIBUTES} at most"));
+    }
+    if submission.time_limit_s == Some(Span::ZERO) {
+        return Err("the time limit must be above 0; leave it out for none".into());
+    }
+    if submission.grace_s > Some(MAX_GRACE) {
+        return Err(format!(
+            "the grace period may be {MAX_GRACE} at most; a bare number on the command line is minutes"
+        ));
+    }
+
+    let tenant = submission.tenant.as_deref().unwrap_or(DEFAULT_TENANT);
+    let gpus = submission.gpus.unwrap_or(1);
+    let usual =
+        config.tenants.iter().find(|listed| listed.name == tenant).map(|listed| listed.interrupt);
+    let program_name = || {
+        submission
+            .command
+            .first()
+            .and_then(|program| program.as_path().file_name())
+            .unwrap_or_default()
+    };
+    Ok(Request {
+        name: submission
+            .name
+            .clone()
+            .unwrap_or_else(|| one_line(&program_name().to_string_lossy(), NAME_CHARS)),
+        user: user.into(),
+        tenant: tenant.into(),
+        gpus,
+        cpus: submission.cpus,
+        gpu_memory: submission.gpu_memory_mib,
+        gpu_model: submission.gpu_model.clone(),
+        estimate: submission.estimate_s,
+        time_limit: submission.time_limit_s,
+        urgent: submission.urgent,
+        share: submission.share,
+        interrupt: submission
+            .interrupt
+            .or(usual.filter(|&mode| mode != Interrupt::Freeze || gpus == 1))
+            .unwrap_or_default(),
+        grace: submission.grace_s.unwrap_or(DEFAULT_GRACE),
+        attributes: submission.attributes.clone(),
+    })
+}
+
+fn program(submission: Submission) -> Result<Program, String> {
+    let Submission { command, directory, environment, log, .. } = submission;
+    let bytes = |text: &OsText| text.as_os_str().as_encoded_bytes().to_vec();
+    if command.first().is_none_or(|program| program.as_os_str().is_empty()) {
+        return Err("`command` must name a program, such as [\"python\", \"train.py\"]".into());
+    }
+    if command
+        .iter()
+        .chain(&environment)
+        .chain([&directory])
+        .chain(&log)
+        .any(|text| bytes(text).contains(&0))
+    {
+        return Err("a command, path or variable cannot hold a zero byte".into());
+    }
+    if environment.iter().any(|variable| !bytes(variable).contains(&b'=')) {
+        return Err("`environment` must be a list of \"NAME=value\"".into());
+    }
+    if !directory.as_path().is_absolute() {
+        return Err("`directory` must be an absolute path".into());
+    }
+    Ok(Program {
+        log: log.map(|log| directory.as_path().join(log.as_path()).into()),
+        command,
+        directory,
+        environment,
+        umask: submission.umask.unwrap_or(0o022),
+        signal: signal(submission.signal.as_deref().unwrap_or("TERM"))?.to_string(),
+        gpu_indices: submission.gpu_indices,
+    })
+}
+
+fn signal(name: &str) -> Result<Signal, String> {
+    let by_name =
+        format!("SIG{}", name.to_ascii_uppercase().trim_start_matches("SIG")).parse().ok();
+    let signal = by_name.or_else(|| Signal::try_from(name.parse::<i32>().ok()?).ok());
+    signal.filter(|signal| !matches!(signal, Signal::SIGKILL | Signal::SIGSTOP)).ok_or_else(|| {
+        format!(
+            "`signal` must be one that a job can catch, such as TERM or USR1, not `{}`",
+            one_line(name, 40)
+        )
+    })
+}

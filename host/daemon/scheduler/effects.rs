@@ -1,0 +1,111 @@
+//! Notes the engine's effects in the jobs' records, and queues what must be done about them.
+
+use super::{Deed, Scheduler};
+use crate::api::Run;
+use crate::daemon::record::{Attempt, Ending};
+use crate::engine::{Effect, Warrant};
+use crate::model::{Job, PastJob, Phase};
+use crate::node::attempt::Wish;
+use crate::node::ports;
+
+impl Scheduler {
+    pub(super) fn follow_effects(&mut self) {
+        let mut effects = Vec::new();
+        self.engine.drain_effects(&mut effects);
+        for effect in effects {
+            match effect {
+                Effect::Launch { job, warrant } => self.begin_run(&job, warrant),
+                Effect::Stop { job, mode, warrant } => {
+                    tracing::info!(%job, policy = warrant.policy.name, %mode, "stopping: {}", warrant.reason);
+                    if let Some(record) = self.record(job) {
+                        record.progress.stopping = Some(mode);
+                        record.progress.remark =
+                            Some(format!("preempted by {mode}: {}", warrant.reason));
+                    }
+                    self.deeds.push(Deed::Wish(job, Wish::Stop(mode)));
+                }
+                Effect::Kill(job) => {
+                    if let Some(record) = self.record(job) {
+                        record.progress.cancelled = true;
+                    }
+                    self.deeds.push(Deed::Wish(job, Wish::Cancel));
+                }
+                Effect::Changed(job) => self.mirror(&job),
+                Effect::Ended(past) => self.conclude(&past),
+                Effect::Rejected(rejection) => {
+                    tracing::warn!("a plan was rejected: {}", rejection.detail)
+                }
+                Effect::Ejected(ejection) => self.note_ejection(*ejection),
+                Effect::Saved(policy) => _ = self.unsaved.blobs.insert(policy),
+            }
+        }
+    }
+
+    fn begin_run(&mut self, job: &Job, Warrant { policy, reason }: Warrant) {
+        let indices: Vec<u32> = job.gpu_ids().map(|gpu| gpu.index).collect();
+        tracing::info!(job = %job.id, policy = policy.name, gpus = ?indices, "starting: {reason}");
+        let run = Run {
+            start_s: job.status.since,
+            end_s: None,
+            gpu_uuids: indices
+                .iter()
+                .map(|&index| self.gpus[index as usize].0.uuid.clone())
+                .collect(),
+            policy: policy.name.clone(),
+            policy_hash: policy.hash.clone(),
+            parameters_hash: policy.parameters_hash.clone(),
+            reason,
+        };
+        let given_out = |port| {
+            self.jobs.values().any(|other| {
+                other.progress.attempt.as_ref().is_some_and(|attempt| attempt.port == Some(port))
+            })
+        };
+        let (port, boot_id) = (ports::pick(given_out), self.boot_id.clone());
+        let Some(record) = self.record(job.id) else { return };
+        let progress = &mut record.progress;
+        progress.runs.push(run);
+        progress.remark = None;
+        if std::mem::take(&mut progress.frozen) {
+            return self.deeds.push(Deed::Thaw(job.id));
+        }
+        let bytes_read_before =
+            progress.profile.as_ref().and_then(|profile| profile.bytes_read).unwrap_or(0);
+        progress.attempts += 1;
+        progress.attempt = Some(Attempt { boot_id, port, bytes_read_before });
+        self.deeds.push(Deed::Launch(job.id));
+    }
+
+    fn mirror(&mut self, Job { id, status, .. }: &Job) {
+        let Some(record) = self.record(*id) else { return };
+        if status.phase == Phase::Waiting {
+            record.close_run(status.since);
+        }
+        let progress = &mut record.progress;
+        (progress.preemptions, progress.lease_until, progress.footprint) =
+            (status.preemptions, status.lease_until, status.footprint);
+        progress.stopping = progress.stopping.filter(|_| status.phase == Phase::Stopping);
+    }
+
+    fn conclude(&mut self, past: &PastJob) {
+        let Some(record) = self.record(past.id) else { return };
+        record.close_run(past.ended);
+        let progress = &mut record.progress;
+        let ran_to_its_end = progress.exit_code.is_some();
+        let at = progress
+            .runs
+            .last()
+            .and_then(|run| run.end_s)
+            .filter(|_| ran_to_its_end)
+            .unwrap_or(past.ended);
+        progress.ending = Some(Ending { at, outcome: past.outcome, sequence: past.sequence });
+        progress.remark.take_if(|_| past.outcome != crate::model::Outcome::Failed);
+        (progress.frozen, progress.stopping) = (false, None);
+        tracing::info!(job = %past.id, "{}{}", past.outcome, progress.remark.as_ref().map(|remark| format!(": {remark}")).unwrap_or_default());
+        // Only a frozen job ends with its processes still there.
+        if progress.attempt.take().is_some() {
+            self.deeds.push(Deed::Wish(past.id, Wish::Cancel));
+        }
+        self.waiters.remove(&past.id).into_iter().flatten().for_each(|waiter| _ = waiter.send(()));
+    }
+}

@@ -1,0 +1,167 @@
+//! Tells the engine what the machine reports.
+
+use std::sync::Arc;
+
+use nix::sys::signal::Signal;
+
+use super::{Deed, Scheduler};
+use crate::engine::Pause;
+use crate::model::{Gpu, GpuId, JobId, NodeId, Outcome, Phase, Profile, Span, StopMode};
+use crate::node::attempt::News;
+use crate::node::health::Health;
+use crate::node::monitor::Findings;
+use crate::node::protocol::{Cause, Exit};
+use crate::node::sampler::GpuState;
+
+/// A profile changes with every sample, and a crash may lose this much of it.
+const SAVE_PROFILES: Span = Span::from_secs(60);
+
+impl Scheduler {
+    pub(super) fn take_findings(&mut self, findings: Findings) {
+        findings.gpus.into_iter().for_each(|(gpu, state)| self.set_gpu(gpu, state));
+        for (job, profile) in findings.profiles {
+            self.amend_profile(job, |known| {
+                *known = Profile { stop_cost: known.stop_cost, ..profile }
+            });
+        }
+        if self.engine.now() - self.profiles_saved >= SAVE_PROFILES {
+            self.profiles_saved = self.engine.now();
+            self.unsaved.jobs.extend(self.lines.keys());
+        }
+    }
+
+    fn set_gpu(&mut self, index: usize, state: GpuState) {
+        let (device, known) = &mut self.gpus[index];
+        if std::mem::discriminant(&known.health) != std::mem::discriminant(&state.health) {
+            match &state.health {
+                Health::Ready => tracing::debug!(gpu = index, "ready"),
+                other => tracing::warn!(gpu = index, "not handed out: {other}"),
+            }
+        }
+        let memory = device.memory.map(|memory| memory - state.ignored);
+        let gpu = Gpu { model: device.model.clone(), memory, ready: state.health == Health::Ready };
+        *known = state;
+        self.engine.set_gpu(GpuId { node: NodeId(0), index: index as u32 }, gpu);
+    }
+
+    fn amend_profile(&mut self, job: JobId, change: impl FnOnce(&mut Profile)) {
+        let Some(record) =
+            self.jobs.get_mut(&job).filter(|record| record.progress.ending.is_none())
+        else {
+            return;
+        };
+        let profile = record
+            .progress
+            .profile
+            .get_or_insert_with(|| Arc::new(Profile { warming_up: true, ..Profile::default() }));
+        change(Arc::make_mut(profile));
+        self.engine.observe(job, profile.clone());
+    }
+
+    pub(super) fn take_news(&mut self, job: JobId, news: News) {
+        if matches!(news, News::Exited(_) | News::NeverStarted) {
+            self.lines.remove(&job);
+        }
+        let Some(record) = self.jobs.get(&job).filter(|record| record.progress.ending.is_none())
+        else {
+            return;
+        };
+        match news {
+            News::Exited(exit) => self.take_exit(job, exit),
+            News::NeverStarted => self.take_back(job, None),
+            News::ThawPutOff(reason) => self.take_back(job, Some(reason)),
+            News::Frozen if record.progress.stopping == Some(StopMode::Freeze) => {
+                self.preempted(job, true)
+            }
+            // It was given up on, and has happened after all.
+            News::Frozen => self.deeds.extend(record.open_run().map(|_| Deed::Thaw(job))),
+            News::FreezeFailed(reason) => {
+                tracing::warn!(%job, "cannot freeze it: {reason}");
+                self.remark(job, format!("it could not be frozen, and runs on: {reason}"));
+                self.engine.stop_failed(job);
+            }
+            News::DriverSilent => {
+                self.gpus_of(record).into_iter().for_each(|gpu| {
+                    self.set_gpu(gpu, GpuState::lost("the driver does not answer"))
+                });
+            }
+        }
+    }
+
+    /// Returns a job to the queue as if its latest run had not begun. With a reason, it is still frozen.
+    pub(super) fn take_back(&mut self, job: JobId, still_frozen: Option<String>) {
+        let frozen = still_frozen.is_some();
+        if !frozen {
+            self.end_attempt(job);
+        }
+        let Some(record) = self.record(job) else { return };
+        record.progress.runs.pop_if(|run| run.end_s.is_none());
+        (record.progress.frozen, record.progress.remark) = (frozen, still_frozen);
+        self.engine.paused(job, Pause { preempted: false, frozen });
+    }
+
+    fn preempted(&mut self, job: JobId, frozen: bool) {
+        let stopping = self.engine.job(job).filter(|job| job.status.phase == Phase::Stopping);
+        // A stop that an earlier daemon began took a time that we do not know.
+        if let Some(since) =
+            stopping.map(|job| job.status.since).filter(|&since| since > self.clock.0)
+        {
+            let cost = self.engine.now() - since;
+            self.amend_profile(job, |profile| profile.stop_cost = Some(cost));
+        }
+        self.record(job).into_iter().for_each(|record| record.progress.frozen = frozen);
+        self.engine.paused(job, Pause { preempted: true, frozen });
+    }
+
+    pub(super) fn take_exit(&mut self, job: JobId, exit: Exit) {
+        let before = self
+            .jobs
+            .get(&job)
+            .and_then(|record| record.progress.attempt.as_ref())
+            .map(|attempt| attempt.bytes_read_before);
+        if let Some(bytes) = exit.bytes_read.zip(before).map(|(bytes, before)| bytes + before) {
+            self.amend_profile(job, |profile| {
+                profile.bytes_read = profile.bytes_read.max(Some(bytes))
+            });
+        }
+        self.end_attempt(job);
+        let (started, now) = (self.clock.0, self.engine.now());
+        let Some(record) = self.record(job) else { return };
+        if exit.at < started {
+            record.close_run(exit.at.min(now));
+        }
+        let failure = match (exit.cause, exit.code, exit.signal) {
+            (Cause::Preempted, ..) => return self.preempted(job, false),
+            (Cause::OwnAccord, Some(0), _) => None,
+            (Cause::Failure(reason), ..) => Some(reason),
+            (Cause::TimeLimit, ..) => Some(format!(
+                "it reached its time limit of {}",
+                record.request.time_limit.unwrap_or_default()
+            )),
+            (_, Some(code), _) => Some(format!("it exited with code {code}")),
+            (_, _, Some(number)) => Some(
+                Signal::try_from(number).map_or(format!("signal {number} killed it"), |name| {
+                    format!("{name} killed it")
+                }),
+            ),
+            (_, None, None) => Some("its processes could not be killed".into()),
+        };
+        let outcome = if failure.is_none() { Outcome::Completed } else { Outcome::Failed };
+        record.progress.exit_code = exit.code.or(exit.signal.map(|signal| 128 + signal));
+        record.progress.remark = failure;
+        self.engine.end(job, outcome);
+    }
+
+    pub(super) fn end_attempt(&mut self, job: JobId) {
+        let Some(record) = self.record(job) else { return };
+        (record.progress.attempt, record.progress.frozen) = (None, false);
+        let name = record.attempt_name();
+        self.deeds.push(Deed::Remove(self.state.attempt(&name)));
+    }
+
+    pub(super) fn remark(&mut self, job: JobId, remark: String) {
+        self.record(job)
+            .into_iter()
+            .for_each(|record| record.progress.remark = Some(remark.clone()));
+    }
+}

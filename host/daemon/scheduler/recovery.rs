@@ -1,0 +1,261 @@
+//! Builds the scheduler from what was stored and what is still running. A first start is the case
+//! in which that is nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use super::policies::Office;
+use super::{Clock, Deed, Handle, Scheduler, Unsaved};
+use crate::daemon::config::Config;
+use crate::daemon::library::Loaded;
+use crate::daemon::machine::Machine;
+use crate::daemon::record::Record;
+use crate::daemon::state_dir::StateDir;
+use crate::daemon::store::{Appointment, Contents, Store};
+use crate::engine::{Engine, Journal, Pause, Policy};
+use crate::model::{JobId, Mib, NodeId, Phase, Slot, Status, StopMode, Time};
+use crate::node::attempt::{self, Origin, Remains, Wish};
+use crate::node::device::Device;
+use crate::node::monitor::Monitor;
+use crate::node::protocol::{self, Exit, Order};
+use crate::node::sampler::{GpuState, Sampler};
+
+pub struct Parts {
+    pub config: Arc<Config>,
+    pub state: Arc<StateDir>,
+    pub store: Store,
+    pub contents: Contents,
+    pub machine: Machine,
+    /// The active one first.
+    pub policies: Vec<Arc<Loaded>>,
+    /// Why a stored policy is not among them.
+    pub refusal: Option<String>,
+    pub handle: Handle,
+    pub runtime: tokio::runtime::Handle,
+}
+
+impl Scheduler {
+    /// No GPU is handed out until the returned monitor has been refreshed.
+    pub fn recover(parts: Parts) -> Result<(Self, Monitor)> {
+        let Parts {
+            config,
+            state,
+            store,
+            contents,
+            mut machine,
+            policies,
+            refusal,
+            handle,
+            runtime,
+        } = parts;
+        let held = contents
+            .jobs
+            .iter()
+            .filter(|record| record.progress.attempt.is_some())
+            .filter_map(|record| record.progress.runs.last());
+        for uuid in held.flat_map(|run| &run.gpu_uuids) {
+            if !machine.devices.iter().any(|device| device.uuid == *uuid) {
+                machine.devices.push(Device::missing(uuid.clone()));
+            }
+        }
+        let (mut engine, clock) = remember(&config, &machine, &contents.jobs);
+        engine.records_mut().blobs.extend(contents.blobs);
+
+        let sampler = Sampler::new(machine.driver, &machine.devices, config.warm_up);
+        let (for_findings, for_news) = (handle.clone(), handle);
+        let monitor = Monitor::spawn(sampler, config.sample_every.into(), move |findings| {
+            for_findings.tell(|scheduler| scheduler.take_findings(findings));
+        })?;
+        let tell = Arc::new(move |job, news| {
+            for_news.tell(move |scheduler| scheduler.take_news(job, news))
+        });
+        let is_stored = |stored: &&Appointment| {
+            policies.first().is_some_and(|active| active.identity().hash == stored.hash)
+        };
+        let since =
+            contents.policies.first().filter(is_stored).map_or(engine.now(), |stored| stored.since);
+        let (active, ended): (Vec<_>, Vec<_>) =
+            contents.jobs.into_iter().partition(|record| record.progress.ending.is_none());
+        runtime.spawn_blocking(move || drop(ended));
+
+        let mut scheduler = Self {
+            profiles_saved: engine.now(),
+            engine,
+            clock,
+            config,
+            state,
+            store,
+            jobs: active.into_iter().map(|record| (record.id, record)).collect(),
+            unsaved: Unsaved { policies: true, ..Unsaved::default() },
+            deeds: Vec::new(),
+            waiters: BTreeMap::new(),
+            office: Office {
+                loaded: policies.clone(),
+                since,
+                changes: 0,
+                ejections: contents.ejections,
+                refusal,
+            },
+            gpus: machine
+                .devices
+                .into_iter()
+                .map(|device| (device, GpuState::lost("it has not been checked yet")))
+                .collect(),
+            lines: BTreeMap::new(),
+            context: attempt::Context {
+                monitor: monitor.clone(),
+                tell,
+                promised_ram: Arc::new(Mib(0).into()),
+            },
+            runtime,
+            cgroup: machine.cgroup,
+            boot_id: crate::node::boot_id(),
+            stopped: false,
+        };
+        scheduler.dismiss_strays();
+        for id in scheduler.jobs.keys().copied().collect::<Vec<_>>() {
+            scheduler
+                .restore(id)
+                .with_context(|| format!("cannot find out what became of job {id}"))?;
+        }
+        scheduler.follow_effects();
+        policies.into_iter().rev().for_each(|policy| scheduler.engine.install(policy));
+        Ok((scheduler, monitor))
+    }
+
+    /// Ends the attempts that no active job owns, such as a frozen job's that was cancelled just
+    /// before a crash. If the job is not known at all, the database was replaced, and it is left to run.
+    fn dismiss_strays(&self) {
+        let owned = self
+            .jobs
+            .values()
+            .filter(|record| record.progress.attempt.is_some())
+            .map(Record::attempt_name);
+        let owned: BTreeSet<String> = owned.collect();
+        for name in self.state.attempts().filter(|name| !owned.contains(name)) {
+            let files = self.state.attempt(&name);
+            let is_known = name
+                .split('-')
+                .next()
+                .and_then(|id| self.store.job(id.parse().ok()?).ok()?)
+                .is_some();
+            match files.examine() {
+                Ok(Remains::Alive(mut line)) if is_known => {
+                    _ = protocol::line(&Order::Cancel).and_then(|order| line.write_all(&order))
+                }
+                Ok(Remains::Alive(_)) | Err(_) => {}
+                Ok(_) => files.remove(),
+            }
+        }
+    }
+
+    fn restore(&mut self, id: JobId) -> Result<()> {
+        let record = &self.jobs[&id];
+        let progress = record.progress.clone();
+        let (files, cgroup, request) = (
+            self.state.attempt(&record.attempt_name()),
+            self.cgroup_of(record),
+            record.request.clone(),
+        );
+        self.engine.adopt(id, record.submitted, request.clone(), self.status_of(record));
+        progress.profile.into_iter().for_each(|profile| self.engine.observe(id, profile));
+        let Some(attempt) = progress.attempt else {
+            if let Err(refusal) = self.engine.admit(&request) {
+                self.remark(id, format!("it cannot run as the machine is now: {refusal}"));
+            }
+            return Ok(());
+        };
+        if progress.cancelled {
+            self.engine.cancel(id);
+        }
+
+        let rebooted = attempt.boot_id != self.boot_id;
+        match files.examine()? {
+            Remains::Alive(stream) => {
+                tracing::info!(job = %id, "adopted");
+                self.follow(id, Origin::Adopted(stream));
+                let wish =
+                    progress.stopping.map(Wish::Stop).or((!progress.frozen).then_some(Wish::Thaw));
+                self.deeds.extend(wish.map(|wish| Deed::Wish(id, wish)));
+            }
+            Remains::Exited(exit) => self.take_exit(id, exit),
+            // A power cut may have taken the record with it.
+            Remains::NeverStarted if !rebooted => self.take_back(id, None),
+            _ if rebooted && request.interrupt.allows(StopMode::Restart) => {
+                self.end_attempt(id);
+                self.remark(id, "the machine restarted while it ran".into());
+                self.engine.paused(id, Pause { preempted: false, frozen: false });
+            }
+            _ => {
+                cgroup.inspect(|cgroup| cgroup.destroy());
+                let reason = if rebooted {
+                    "the machine restarted while it ran"
+                } else {
+                    "its supervisor was killed"
+                };
+                self.take_exit(id, Exit::failure(reason.into()));
+            }
+        }
+        Ok(())
+    }
+
+    fn status_of(&self, record: &Record) -> Status {
+        let progress = &record.progress;
+        let gpus = self.gpus_of(record).into_iter().map(|gpu| gpu as u32).collect();
+        let allocation = vec![Slot { node: NodeId(0), gpus, cpus: record.request.cpus }];
+        let last_stop = progress.runs.iter().rev().find_map(|run| run.end_s);
+        let waiting = Status {
+            preemptions: progress.preemptions,
+            ran_for: record.ran_for(Time(0)),
+            ..Status::waiting(
+                last_stop.unwrap_or(record.submitted),
+                progress.footprint.or(record.request.gpu_memory),
+            )
+        };
+        let Some(start) = record.open_run().map(|run| run.start_s) else {
+            return Status { frozen_on: progress.frozen.then_some(allocation), ..waiting };
+        };
+        Status {
+            phase: if progress.stopping.is_some() { Phase::Stopping } else { Phase::Running },
+            since: start,
+            allocation,
+            held_since: Some(start),
+            stoppable_from: start + self.config.min_run,
+            lease_until: progress.lease_until,
+            ..waiting
+        }
+    }
+}
+
+/// An engine with the history and the accounts that the stored jobs add up to.
+fn remember(config: &Config, machine: &Machine, jobs: &[Record]) -> (Engine, Clock) {
+    let mut journal = Journal::default();
+    for record in jobs {
+        let runs = record.progress.runs.iter().map(|run| (run.start_s, run.end_s));
+        journal.add(
+            record.id,
+            &record.request,
+            (record.submitted, record.progress.ending.map(|ending| ending.at)),
+            runs,
+        );
+    }
+    let first =
+        jobs.iter().map(|record| record.submitted).min().unwrap_or_else(crate::node::wall_clock);
+    let mut engine =
+        Engine::new(first, config.rules(), vec![machine.node(config)], config.tenants());
+    let records = engine.records_mut();
+    let mut latest = first;
+    for (time, job, entry) in journal.in_order() {
+        records.ledger.record(time, job, entry);
+        latest = time;
+    }
+    let mut history: Vec<_> = jobs.iter().filter_map(Record::past).map(Arc::new).collect();
+    history.sort_by_key(|past| past.sequence);
+    history.into_iter().for_each(|past| records.remember(past));
+    let clock = Clock::starting_no_earlier_than(latest);
+    engine.advance(clock.now());
+    (engine, clock)
+}

@@ -1,0 +1,25 @@
+-- Format 1. Columns of type TEXT hold JSON, except for names.
+
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    owner INTEGER NOT NULL,
+    submitted_us INTEGER NOT NULL,
+    request TEXT NOT NULL,
+    progress TEXT NOT NULL,
+    -- Null until the job ends.
+    sequence INTEGER UNIQUE
+) STRICT;
+
+-- Apart from `jobs`, which is read whole at every start.
+CREATE TABLE programs (
+    job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
+    account TEXT NOT NULL,
+    program TEXT NOT NULL
+) STRICT;
+
+-- Rank 0 is the active policy, and rank 1 the one behind it.
+CREATE TABLE policies (rank INTEGER PRIMARY KEY, appointment TEXT NOT NULL) STRICT;
+
+CREATE TABLE ejections (id INTEGER PRIMARY KEY, ejection TEXT NOT NULL) STRICT;
+
+CREATE TABLE blobs (policy TEXT PRIMARY KEY, bytes BLOB NOT NULL) STRICT;

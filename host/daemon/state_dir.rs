@@ -1,0 +1,144 @@
+//! The layout of the state directory.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use crate::model::JobId;
+use crate::node::attempt::Files;
+use crate::paths::check_trusted;
+
+const PRIVATE: u32 = 0o700;
+/// Lets the users of a root daemon reach their checkpoints, and list nothing.
+const PASSABLE: u32 = 0o711;
+
+/// Held by one daemon at a time.
+#[derive(Debug)]
+pub struct StateDir {
+    root: PathBuf,
+    _lock: File,
+}
+
+impl StateDir {
+    pub fn open(path: &Path) -> Result<Self> {
+        let outer = if nix::unistd::geteuid().is_root() { PASSABLE } else { PRIVATE };
+        let context = || format!("cannot use {} as the state directory", path.display());
+        DirBuilder::new().recursive(true).mode(outer).create(path).with_context(context)?;
+        let root = fs::canonicalize(path)?;
+        // A directory that holds other things keeps the permissions that its owner chose.
+        if fs::read_dir(&root).with_context(context)?.next().is_none()
+            && fs::metadata(&root)?.permissions().mode() & 0o1000 == 0
+        {
+            fs::set_permissions(&root, Permissions::from_mode(outer)).with_context(context)?;
+        }
+        check_trusted(&root).with_context(context)?;
+
+        let lock = private_file().open(root.join("lock")).with_context(context)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!(
+                "another daemon is using {}; stop it, or give another --state-dir",
+                root.display()
+            ),
+            other => other.with_context(context)?,
+        }
+        for (name, mode) in [
+            ("attempts", PRIVATE),
+            ("logs", PRIVATE),
+            ("policies", PRIVATE),
+            ("code", PRIVATE),
+            ("checkpoints", outer),
+        ] {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(PRIVATE)
+                .create(root.join(name))
+                .with_context(context)?;
+            fs::set_permissions(root.join(name), Permissions::from_mode(mode))
+                .with_context(context)?;
+        }
+        Ok(Self { root, _lock: lock })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.root.join("hotberth.db")
+    }
+
+    pub fn code_cache(&self) -> PathBuf {
+        self.root.join("code")
+    }
+
+    pub fn log(&self, job: JobId) -> PathBuf {
+        self.root.join(format!("logs/{job}.log"))
+    }
+
+    pub fn checkpoints(&self, job: JobId) -> PathBuf {
+        self.root.join(format!("checkpoints/{job}"))
+    }
+
+    pub fn attempt(&self, name: &str) -> Files {
+        Files::new(&self.root.join("attempts"), name)
+    }
+
+    /// The names of the attempts that have files.
+    pub fn attempts(&self) -> impl Iterator<Item = String> {
+        stems(self.root.join("attempts"))
+    }
+
+    /// The highest id of a job that has a log or checkpoints.
+    pub fn highest_job(&self) -> Option<JobId> {
+        stems(self.root.join("logs"))
+            .chain(stems(self.root.join("checkpoints")))
+            .filter_map(|stem| stem.parse().ok())
+            .max()
+    }
+
+    /// Deletes what a forgotten job left.
+    pub fn clear(&self, job: JobId) {
+        _ = fs::remove_file(self.log(job));
+        _ = fs::remove_dir_all(self.checkpoints(job));
+    }
+
+    pub fn component(&self, hash: &str) -> PathBuf {
+        self.root.join(format!("policies/{hash}.wasm"))
+    }
+
+    /// Durable once it returns.
+    pub fn keep_component(&self, hash: &str, bytes: &[u8]) -> io::Result<()> {
+        let (directory, path) = (self.root.join("policies"), self.component(hash));
+        if fs::read(&path).is_ok_and(|kept| kept == bytes) {
+            return Ok(());
+        }
+        let mut file = tempfile::NamedTempFile::new_in(&directory)?;
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        File::open(directory)?.sync_all()
+    }
+
+    pub fn drop_components_except(&self, hashes: &[String]) {
+        stems(self.root.join("policies"))
+            .filter(|hash| !hashes.contains(hash))
+            .for_each(|hash| _ = fs::remove_file(self.component(&hash)));
+    }
+}
+
+pub fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.create(true).append(true).mode(0o600);
+    options
+}
+
+fn stems(directory: PathBuf) -> impl Iterator<Item = String> {
+    fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| Some(entry.path().file_stem()?.to_str()?.into()))
+}

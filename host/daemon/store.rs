@@ -1,0 +1,317 @@
+//! The database. Whatever a call has written is on disk when it returns.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, ValueRef};
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Row, params};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::record::{Progress, Record};
+use super::state_dir::private_file;
+use crate::engine::Ejection;
+use crate::model::{JobId, Request, Time};
+use crate::node::account::Account;
+use crate::node::protocol::Program;
+use crate::sandbox::Setting;
+
+/// "hber"
+const APPLICATION_ID: i32 = 0x6862_6572;
+const FORMAT: i32 = 1;
+pub const EJECTIONS_KEPT: usize = 20;
+
+pub struct Store(Connection);
+
+/// How to load a policy again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Appointment {
+    pub hash: String,
+    /// None for a bundled policy.
+    pub path: Option<PathBuf>,
+    pub settings: Vec<Setting>,
+    pub since: Time,
+}
+
+/// Everything that a daemon needs at its start.
+pub struct Contents {
+    /// By id.
+    pub jobs: Vec<Record>,
+    /// The active one first.
+    pub policies: Vec<Appointment>,
+    /// Newest first.
+    pub ejections: Vec<Ejection>,
+    pub blobs: Vec<(String, Arc<[u8]>)>,
+}
+
+/// What to write in one transaction.
+#[derive(Default)]
+pub struct Changes<'a> {
+    pub jobs: Vec<&'a Record>,
+    pub policies: Option<Vec<Appointment>>,
+    /// Oldest first.
+    pub ejections: &'a [Ejection],
+    pub blobs: Vec<(&'a str, &'a [u8])>,
+    /// Ended jobs with a lower sequence number are forgotten.
+    pub oldest_kept: u64,
+}
+
+impl Store {
+    /// A new database gives out only ids above `taken`, so that no job inherits another's files.
+    pub fn open(path: &Path, taken: impl FnOnce() -> Option<JobId>) -> Result<(Self, Contents)> {
+        // SQLite gives its other files the permissions of this one.
+        private_file().open(path).with_context(|| format!("cannot open {}", path.display()))?;
+        let opened = Self::prepare(path, taken).and_then(|store| {
+            let (contents, checked) = std::thread::scope(|scope| {
+                let check = scope.spawn(|| Self::reader(path)?.check_integrity());
+                (
+                    store.contents(),
+                    check
+                        .join()
+                        .unwrap_or_else(|_| Err(anyhow!("the check of the database failed"))),
+                )
+            });
+            checked?;
+            Ok((store, contents?))
+        });
+        opened.map_err(|error| explain(path, &error))
+    }
+
+    /// For another thread, beside the one that writes.
+    pub fn reader(path: &Path) -> Result<Self> {
+        let connection = Connection::open_with_flags(
+            path,
+            OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+        )?;
+        connection.busy_timeout(Duration::from_secs(5))?;
+        Ok(Self(connection))
+    }
+
+    fn prepare(path: &Path, taken: impl FnOnce() -> Option<JobId>) -> Result<Self> {
+        let mut connection = Connection::open(path)?;
+        // Closing would write the log into the database, which must stay as it is if it is damaged.
+        connection
+            .set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+        let number = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
+        let found = (number("application_id")?, number("user_version")?, number("schema_version")?);
+        match found {
+            (APPLICATION_ID, FORMAT, _) | (0, 0, 0) => {}
+            (APPLICATION_ID, format, _) => bail!(
+                "it has format {format}, and this hotberth reads format {FORMAT}; upgrade hotberth"
+            ),
+            _ => bail!("it belongs to another program; give another --state-dir"),
+        }
+        connection.execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;
+             PRAGMA secure_delete = FAST; PRAGMA journal_size_limit = 8388608;",
+        )?;
+        if found.1 == 0 {
+            let transaction = connection.transaction()?;
+            transaction.execute_batch(include_str!("schema.sql"))?;
+            transaction.execute(
+                "INSERT INTO sqlite_sequence VALUES ('jobs', ?1)",
+                [taken().map_or(0, |id| id.0 as i64)],
+            )?;
+            transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+            transaction.pragma_update(None, "user_version", FORMAT)?;
+            transaction.commit()?;
+        }
+        Ok(Self(connection))
+    }
+
+    fn check_integrity(&self) -> Result<()> {
+        let verdict: String = self.0.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+        ensure!(verdict == "ok", Damage(crate::text::one_line(&verdict, 200)));
+        Ok(())
+    }
+
+    fn contents(&self) -> Result<Contents> {
+        Ok(Contents {
+            jobs: self.jobs()?,
+            policies: self
+                .all("SELECT appointment FROM policies ORDER BY rank", [], |row| json(row, 0))?,
+            ejections: self
+                .all("SELECT ejection FROM ejections ORDER BY id DESC", [], |row| json(row, 0))?,
+            blobs: self.all("SELECT policy, bytes FROM blobs", [], |row| {
+                Ok((row.get(0)?, row.get::<_, Vec<u8>>(1)?.into()))
+            })?,
+        })
+    }
+
+    pub fn jobs(&self) -> Result<Vec<Record>> {
+        self.all(
+            "SELECT id, owner, submitted_us, request, progress FROM jobs ORDER BY id",
+            [],
+            record,
+        )
+    }
+
+    pub fn job(&self, id: JobId) -> Result<Option<Record>> {
+        Ok(self
+            .0
+            .query_row(
+                "SELECT id, owner, submitted_us, request, progress FROM jobs WHERE id = ?1",
+                [id],
+                record,
+            )
+            .optional()?)
+    }
+
+    pub fn program(&self, id: JobId) -> Result<(Account, Program)> {
+        let mut select =
+            self.0.prepare_cached("SELECT account, program FROM programs WHERE job = ?1")?;
+        Ok(select.query_row([id], |row| Ok((json(row, 0)?, json(row, 1)?)))?)
+    }
+
+    pub fn insert(
+        &mut self,
+        submitted: Time,
+        account: &Account,
+        request: &Request,
+        program: &Program,
+    ) -> Result<JobId> {
+        let transaction = self.0.transaction()?;
+        let id = transaction
+            .prepare_cached(
+                "INSERT INTO jobs (owner, submitted_us, request, progress) VALUES (?1, ?2, ?3, ?4)",
+            )?
+            .insert(params![
+                account.uid,
+                submitted.0 as i64,
+                Json(request),
+                Json(Progress::default())
+            ])?;
+        transaction
+            .prepare_cached("INSERT INTO programs VALUES (?1, ?2, ?3)")?
+            .execute(params![id, Json(account), Json(program)])?;
+        transaction.commit()?;
+        Ok(JobId(id as u64))
+    }
+
+    /// Returns the jobs that were forgotten.
+    pub fn write(&mut self, changes: &Changes) -> Result<Vec<JobId>> {
+        let transaction = self.0.transaction()?;
+        let run =
+            |sql: &str, values: &[&dyn ToSql]| transaction.prepare_cached(sql)?.execute(values);
+        for Record { id, progress, .. } in &changes.jobs {
+            let sequence = progress.ending.map(|ending| ending.sequence as i64);
+            run(
+                "UPDATE jobs SET progress = ?2, sequence = ?3 WHERE id = ?1",
+                params![id, Json(progress), sequence],
+            )?;
+            if sequence.is_some() {
+                // Environments hold secrets, and are most of a job's size.
+                run(
+                    "UPDATE programs SET program = json_set(program, '$.environment', json_array()) WHERE job = ?1",
+                    params![id],
+                )?;
+            }
+        }
+        if let Some(policies) = &changes.policies {
+            run("DELETE FROM policies", params![])?;
+            for (appointment, rank) in policies.iter().zip(0..) {
+                run("INSERT INTO policies VALUES (?1, ?2)", params![rank, Json(appointment)])?;
+            }
+        }
+        for ejection in changes.ejections {
+            run("INSERT INTO ejections (ejection) VALUES (?1)", params![Json(ejection)])?;
+            run(
+                "DELETE FROM ejections WHERE id <= last_insert_rowid() - ?1",
+                params![EJECTIONS_KEPT as i64],
+            )?;
+        }
+        for (policy, bytes) in &changes.blobs {
+            run("INSERT OR REPLACE INTO blobs VALUES (?1, ?2)", params![policy, bytes])?;
+        }
+        let forgotten = transaction
+            .prepare_cached("DELETE FROM jobs WHERE sequence < ?1 RETURNING id")?
+            .query_map([changes.oldest_kept as i64], |row| row.get(0))?
+            .collect::<rusqlite::Result<_>>()?;
+        transaction.commit()?;
+        Ok(forgotten)
+    }
+
+    /// Leaves everything in the one file, which can then be copied alone.
+    pub fn close(self) {
+        _ = self
+            .0
+            .set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false);
+    }
+
+    fn all<T>(
+        &self,
+        sql: &str,
+        values: impl Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
+        Ok(self.0.prepare(sql)?.query_map(values, read)?.collect::<rusqlite::Result<_>>()?)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Damage(String);
+
+fn explain(path: &Path, error: &anyhow::Error) -> anyhow::Error {
+    let damaged = error.is::<Damage>()
+        || error.downcast_ref::<rusqlite::Error>().is_some_and(|error| {
+            matches!(error, rusqlite::Error::FromSqlConversionFailure(..))
+                || matches!(
+                    error.sqlite_error_code(),
+                    Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)
+                )
+        });
+    let path = path.display();
+    match damaged {
+        true => anyhow!(
+            "{path} is damaged ({error}), and has been left as it is. Restore it from a backup, salvage it with \
+             `sqlite3 {path} .recover`, or move it and its -wal and -shm files away to start with an empty queue"
+        ),
+        false => anyhow!("cannot open {path}: {error}"),
+    }
+}
+
+fn record(row: &Row) -> rusqlite::Result<Record> {
+    let submitted = Time(row.get::<_, i64>(2)? as u64);
+    Ok(Record {
+        id: row.get(0)?,
+        owner: row.get(1)?,
+        submitted,
+        request: json(row, 3)?,
+        progress: json(row, 4)?,
+    })
+}
+
+fn json<T: DeserializeOwned>(row: &Row, column: usize) -> rusqlite::Result<T> {
+    row.get(column).map(|Json(value)| value)
+}
+
+struct Json<T>(T);
+
+impl<T: Serialize> ToSql for Json<T> {
+    fn to_sql(&self, to: Assign<'_>) -> rusqlite::Result<()> {
+        serde_json::to_string(&self.0)
+            .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?
+            .to_sql(to)
+    }
+}
+
+impl<T: DeserializeOwned> FromSql for Json<T> {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        serde_json::from_str(value.as_str()?).map(Self).map_err(FromSqlError::other)
+    }
+}
+
+impl ToSql for JobId {
+    fn to_sql(&self, to: Assign<'_>) -> rusqlite::Result<()> {
+        (self.0 as i64).to_sql(to)
+    }
+}
+
+impl FromSql for JobId {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        value.as_i64().map(|id| Self(id as u64))
+    }
+}

@@ -1,0 +1,47 @@
+//! The GPUs that jobs can be given.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::Mib;
+
+const VIRTUAL_MEMORY: Mib = Mib(80 << 10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Gpu,
+    Mig,
+    Virtual,
+    /// A job holds it from before a restart, and discovery no longer finds it.
+    Missing,
+}
+
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// As `CUDA_VISIBLE_DEVICES` takes it. Unlike an index, it survives a reboot.
+    pub uuid: String,
+    pub kind: Kind,
+    pub model: String,
+    /// The driver's reserve left out.
+    pub memory: Option<Mib>,
+    /// Its CUDA index under `CUDA_DEVICE_ORDER=PCI_BUS_ID`, where that is certain.
+    pub cuda_index: Option<usize>,
+}
+
+impl Device {
+    /// Its UUID is well formed and names no card, so CUDA shows the job none.
+    pub fn virtual_gpu(index: u32) -> Self {
+        let uuid = format!("GPU-00000000-0000-0000-0000-{index:012}");
+        Self {
+            uuid,
+            kind: Kind::Virtual,
+            model: "virtual".into(),
+            memory: Some(VIRTUAL_MEMORY),
+            cuda_index: None,
+        }
+    }
+
+    pub fn missing(uuid: String) -> Self {
+        Self { uuid, kind: Kind::Missing, model: "unknown".into(), memory: None, cuda_index: None }
+    }
+}

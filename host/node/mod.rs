@@ -1,0 +1,39 @@
+//! This machine: its GPUs, and the processes of its jobs.
+
+pub mod account;
+pub mod attempt;
+pub mod cgroup;
+pub mod cuda;
+pub mod device;
+pub mod health;
+pub mod monitor;
+pub mod nvml;
+pub mod ports;
+mod processes;
+mod profiler;
+pub mod protocol;
+pub mod sampler;
+pub mod socket;
+pub mod supervisor;
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::SystemTime;
+
+use crate::model::{Span, Time};
+
+/// Runs this very program, even if an upgrade has since replaced its file.
+pub fn own_program() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("hotberth");
+    command
+}
+
+pub fn wall_clock() -> Time {
+    Time(0) + Span::from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
+/// Changes with every start of the kernel.
+pub fn boot_id() -> String {
+    procfs::sys::kernel::random::boot_id().unwrap_or_default().trim().into()
+}

@@ -1,0 +1,154 @@
+//! The thread that samples, and through which every NVML call goes.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::oneshot;
+
+use super::health::Health;
+use super::nvml::Reading;
+use super::sampler::{GpuState, RunStart, Sampler};
+use super::wall_clock;
+use crate::model::{JobId, Profile};
+
+/// An H100 gives memory back within 0.2 s. A GPU that takes longer than this is quarantined.
+const RELEASE_TIME: Duration = Duration::from_secs(3);
+const RELEASE_POLL: Duration = Duration::from_millis(20);
+/// After this, NVML is taken to hang.
+const ANSWER_TIME: Duration = Duration::from_secs(10);
+
+/// What the monitor has found.
+#[derive(Debug, Default)]
+pub struct Findings {
+    pub gpus: Vec<(usize, GpuState)>,
+    pub profiles: Vec<(JobId, Profile)>,
+}
+
+type Task = Box<dyn FnOnce(&mut Worker) + Send>;
+
+/// A handle to the thread, which ends with the last one.
+#[derive(Clone)]
+pub struct Monitor(mpsc::Sender<Task>);
+
+struct Worker {
+    sampler: Sampler,
+    publish: Box<dyn Fn(Findings) + Send>,
+    releases: Vec<Release>,
+}
+
+struct Release {
+    gpus: Vec<usize>,
+    deadline: Instant,
+    done: oneshot::Sender<()>,
+}
+
+impl Monitor {
+    pub fn spawn(
+        sampler: Sampler,
+        interval: Duration,
+        publish: impl Fn(Findings) + Send + 'static,
+    ) -> std::io::Result<Self> {
+        let (tasks, inbox) = mpsc::channel();
+        let worker = Worker { sampler, publish: Box::new(publish), releases: Vec::new() };
+        std::thread::Builder::new()
+            .name("monitor".into())
+            .spawn(move || worker.run(&inbox, interval))?;
+        Ok(Self(tasks))
+    }
+
+    pub fn watch(&self, job: JobId, gpus: Vec<usize>, run: RunStart, earlier: Profile) {
+        self.tell(move |worker| worker.sampler.watch(wall_clock(), job, gpus, run, earlier));
+    }
+
+    pub fn set_supervisor(&self, job: JobId, pid: u32) {
+        self.tell(move |worker| worker.sampler.set_supervisor(job, pid));
+    }
+
+    /// Samples now, and publishes before it returns.
+    pub async fn refresh(&self) -> Option<()> {
+        self.ask(Worker::sample).await
+    }
+
+    /// Stops watching a job, and waits until its memory is back or its GPUs are published as held.
+    /// None if NVML does not answer.
+    pub async fn release(&self, job: JobId) -> Option<()> {
+        let (done, released) = oneshot::channel();
+        self.tell(move |worker| {
+            let gpus = worker.sampler.unwatch(job);
+            worker.releases.push(Release { gpus, deadline: Instant::now() + RELEASE_TIME, done });
+        });
+        tokio::time::timeout(ANSWER_TIME, released).await.ok()?.ok()
+    }
+
+    pub async fn read(&self, gpu: usize) -> Option<Reading> {
+        self.ask(move |worker| worker.sampler.read(gpu, None).ok()).await?
+    }
+
+    pub async fn ignore(&self, gpu: usize) -> Option<()> {
+        self.ask(move |worker| {
+            let gpus = vec![(gpu, worker.sampler.ignore(gpu))];
+            (worker.publish)(Findings { gpus, ..Findings::default() });
+        })
+        .await
+    }
+
+    fn tell(&self, task: impl FnOnce(&mut Worker) + Send + 'static) {
+        _ = self.0.send(Box::new(task));
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Worker) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.tell(move |worker| _ = reply.send(question(worker)));
+        tokio::time::timeout(ANSWER_TIME, answer).await.ok()?.ok()
+    }
+}
+
+impl Worker {
+    fn run(mut self, inbox: &mpsc::Receiver<Task>, interval: Duration) {
+        let mut next_sample = Instant::now() + interval;
+        loop {
+            let pause = if self.releases.is_empty() { interval } else { RELEASE_POLL };
+            match inbox
+                .recv_timeout(pause.min(next_sample.saturating_duration_since(Instant::now())))
+            {
+                Ok(task) => task(&mut self),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            self.check_releases();
+            if next_sample <= Instant::now() {
+                self.sample();
+                next_sample = Instant::now() + interval;
+            }
+        }
+    }
+
+    /// A GPU that is being released is left out, or it would pass for held for a moment.
+    fn sample(&mut self) {
+        let (states, profiles) = self.sampler.sample(wall_clock());
+        let settled = |gpu: &usize| !self.releases.iter().any(|release| release.gpus.contains(gpu));
+        (self.publish)(Findings {
+            gpus: states.into_iter().enumerate().filter(|(gpu, _)| settled(gpu)).collect(),
+            profiles,
+        });
+    }
+
+    fn check_releases(&mut self) {
+        for release in std::mem::take(&mut self.releases) {
+            let gpus: Vec<_> =
+                release.gpus.iter().map(|&gpu| (gpu, self.sampler.check(gpu))).collect();
+            let held = gpus.iter().any(|(_, state)| {
+                matches!(state.health, Health::Foreign { .. } | Health::Quarantined { .. })
+            });
+            if held && Instant::now() < release.deadline {
+                self.releases.push(release);
+            } else {
+                (self.publish)(Findings { gpus, ..Findings::default() });
+                _ = release.done.send(());
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Sums up one job's samples.
+
+use crate::model::{Mib, Profile, Span, Time};
+
+/// How much a sample says about a job, least first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Quality {
+    /// Loading libraries and data looks nothing like training.
+    WarmingUp,
+    /// The driver credits each instant wholly to one of the processes on a GPU.
+    Shared,
+    Clean,
+}
+
+/// A missing figure is unknown.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sample {
+    pub gpu_percent: Option<f64>,
+    pub memory_percent: Option<f64>,
+    pub gpu_memory: Option<Mib>,
+    /// These two count from the start of the job's processes.
+    pub cpu_time: Span,
+    pub bytes_read: Option<u64>,
+    pub shared: bool,
+}
+
+/// A mean over time.
+#[derive(Clone, Copy, Debug, Default)]
+struct Mean {
+    sum: f64,
+    seconds: f64,
+}
+
+impl Mean {
+    fn add(&mut self, value: Option<f64>, over: Span) {
+        if let Some(value) = value {
+            self.sum += value * over.as_secs_f64();
+            self.seconds += over.as_secs_f64();
+        }
+    }
+
+    fn get(self) -> Option<f64> {
+        (self.seconds > 0.0).then(|| self.sum / self.seconds)
+    }
+}
+
+/// Keeps only the samples of the best quality seen so far.
+#[derive(Debug)]
+pub struct Profiler {
+    quality: Quality,
+    sampled_for: Span,
+    gpu: Mean,
+    memory: Mean,
+    cpu: Mean,
+    earlier: Profile,
+    run: RunStart,
+    last: (Time, Option<Span>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct RunStart {
+    pub at: Time,
+    /// Whether this run follows a stop, whose cost is not yet known.
+    pub resumed: bool,
+    /// By processes of earlier attempts.
+    pub bytes_read_before: u64,
+}
+
+impl Profiler {
+    /// Carries on from the profile of the job's earlier runs.
+    pub fn new(now: Time, run: RunStart, earlier: Profile) -> Self {
+        let quality = match earlier {
+            Profile { warming_up: true, .. } | Profile { sampled_for: Span::ZERO, .. } => {
+                Quality::WarmingUp
+            }
+            Profile { shared: true, .. } => Quality::Shared,
+            _ => Quality::Clean,
+        };
+        let mean = |value| {
+            let mut mean = Mean::default();
+            mean.add(value, earlier.sampled_for);
+            mean
+        };
+        let (gpu, memory, cpu) = (
+            mean(earlier.gpu_percent),
+            mean(earlier.memory_bandwidth_percent),
+            mean(earlier.cpu_cores),
+        );
+        Self {
+            quality,
+            sampled_for: earlier.sampled_for,
+            gpu,
+            memory,
+            cpu,
+            earlier,
+            run,
+            last: (now, None),
+        }
+    }
+
+    pub fn add(&mut self, now: Time, warm_up: Span, sample: Sample) -> Profile {
+        let (from, cpu_before) = std::mem::replace(&mut self.last, (now, Some(sample.cpu_time)));
+        let over = now - from;
+        let quality = match sample.shared {
+            _ if from - self.run.at < warm_up => Quality::WarmingUp,
+            true => Quality::Shared,
+            false => Quality::Clean,
+        };
+        if quality > self.quality {
+            (self.quality, self.sampled_for) = (quality, Span::ZERO);
+            (self.gpu, self.memory, self.cpu) = Default::default();
+        }
+        if quality == self.quality && over > Span::ZERO {
+            self.sampled_for += over;
+            self.gpu.add(sample.gpu_percent, over);
+            self.memory.add(sample.memory_percent, over);
+            self.cpu.add(
+                cpu_before
+                    .map(|before| (sample.cpu_time - before).as_secs_f64() / over.as_secs_f64()),
+                over,
+            );
+        }
+
+        let back_at_work =
+            self.run.resumed && sample.gpu_percent.is_some_and(|percent| percent > 0.0);
+        self.run.resumed &= !back_at_work;
+        let earlier = &self.earlier;
+        self.earlier = Profile {
+            gpu_percent: self.gpu.get(),
+            memory_bandwidth_percent: self.memory.get(),
+            gpu_memory: earlier.gpu_memory.max(sample.gpu_memory),
+            cpu_cores: self.cpu.get(),
+            bytes_read: earlier
+                .bytes_read
+                .max(sample.bytes_read.map(|bytes| self.run.bytes_read_before + bytes)),
+            sampled_for: self.sampled_for,
+            warming_up: self.quality == Quality::WarmingUp,
+            shared: self.quality == Quality::Shared
+                || (self.quality == Quality::WarmingUp && sample.shared),
+            stop_cost: earlier.stop_cost,
+            resume_cost: back_at_work.then(|| now - self.run.at).or(earlier.resume_cost),
+        };
+        self.earlier.clone()
+    }
+}

@@ -1,0 +1,141 @@
+//! What the daemon and a supervisor say to each other, one JSON value per line.
+//!
+//! A supervisor outlives upgrades of the daemon, so these types may only gain optional parts.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::account::Account;
+use super::cgroup::Cgroup;
+use crate::model::{Mib, Span, Time};
+
+/// An argument, path or variable, which on Unix need not be UTF-8.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a string, or an array of bytes")]
+pub enum OsText {
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+impl<T: Into<OsString>> From<T> for OsText {
+    fn from(text: T) -> Self {
+        text.into().into_string().map_or_else(|raw| Self::Bytes(raw.into_vec()), Self::Text)
+    }
+}
+
+impl OsText {
+    pub fn as_os_str(&self) -> &OsStr {
+        match self {
+            Self::Text(text) => text.as_ref(),
+            Self::Bytes(bytes) => OsStr::from_bytes(bytes),
+        }
+    }
+
+    pub fn as_path(&self) -> &std::path::Path {
+        self.as_os_str().as_ref()
+    }
+}
+
+/// What a job runs. Only its owner and admins may see this.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Program {
+    pub command: Vec<OsText>,
+    pub directory: OsText,
+    /// Each is `NAME=value`; of two with one name, the later wins.
+    pub environment: Vec<OsText>,
+    pub umask: u32,
+    /// A file of the owner's choosing, in place of the daemon's.
+    pub log: Option<OsText>,
+    /// Tells the job to save itself, such as `SIGTERM`.
+    pub signal: String,
+    /// Whether `CUDA_VISIBLE_DEVICES` should hold indices in place of UUIDs.
+    pub gpu_indices: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub program: Program,
+    /// None to run as the daemon's user.
+    pub account: Option<Account>,
+    pub log: PathBuf,
+    pub checkpoints: PathBuf,
+    /// Made before the job starts, and filled with its [`Exit`].
+    pub record: PathBuf,
+    pub cgroup: Option<Cgroup>,
+    pub time_limit: Option<Span>,
+    pub grace: Span,
+    pub cuda_library: PathBuf,
+    pub freeze_timeout: Span,
+}
+
+/// Giving an order again is harmless.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    /// The first, and only the first.
+    Launch(Box<Launch>),
+    Restart,
+    Checkpoint,
+    Cancel,
+    /// With the GPU memory that thawing will need.
+    Freeze(Mib),
+    Thaw,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Report {
+    /// Opens every connection.
+    Hello {
+        pid: u32,
+        frozen: Option<Mib>,
+    },
+    Frozen(Mib),
+    /// The job runs on.
+    FreezeFailed(String),
+    /// Sent as well as recorded, in case the disk fails.
+    Exited(Exit),
+}
+
+/// Every process of the job is gone.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Exit {
+    pub at: Time,
+    pub cause: Cause,
+    pub code: Option<i32>,
+    pub signal: Option<i32>,
+    pub bytes_read: Option<u64>,
+}
+
+/// The exit code does not tell: a job that is told to stop may well exit with 0.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    OwnAccord,
+    Preempted,
+    Cancelled,
+    TimeLimit,
+    /// It could not start, or could not go on.
+    Failure(String),
+}
+
+impl Exit {
+    pub fn failure(reason: String) -> Self {
+        Self {
+            at: super::wall_clock(),
+            cause: Cause::Failure(reason),
+            code: None,
+            signal: None,
+            bytes_read: None,
+        }
+    }
+}
+
+pub fn line(message: &impl Serialize) -> std::io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}

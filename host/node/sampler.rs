@@ -1,0 +1,272 @@
+//! Reads the GPUs and `/proc`, and works out whose each figure is. Time is an input.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::device::{Device, Kind};
+use super::health::{Health, Judge, Occupants};
+use super::nvml::{Driver, Reading};
+use super::processes::{self, Census, Process};
+pub use super::profiler::RunStart;
+use super::profiler::{Profiler, Sample};
+use crate::model::{JobId, Mib, Profile, Span, Time};
+
+/// The latest that is known of a GPU.
+#[derive(Clone, Debug, PartialEq)]
+pub struct GpuState {
+    pub health: Health,
+    pub used: Option<Mib>,
+    pub percent: Option<u32>,
+    /// Taken by what an admin chose to ignore.
+    pub ignored: Mib,
+}
+
+impl GpuState {
+    pub fn lost(reason: &str) -> Self {
+        Self {
+            health: Health::Lost { reason: reason.into() },
+            used: None,
+            percent: None,
+            ignored: Mib(0),
+        }
+    }
+}
+
+struct Gpu {
+    device: Device,
+    judge: Judge,
+}
+
+struct Watched {
+    gpus: Vec<usize>,
+    supervisor: Option<u32>,
+    tree: Vec<Process>,
+    /// Those of its processes that were ever seen on a GPU.
+    gpu_pids: BTreeSet<u32>,
+    profiler: Profiler,
+}
+
+impl Watched {
+    fn owns(&self, pid: u32) -> bool {
+        self.gpu_pids.contains(&pid) || self.tree.iter().any(|process| process.pid == pid)
+    }
+}
+
+pub struct Sampler {
+    driver: Option<Driver>,
+    gpus: Vec<Gpu>,
+    jobs: BTreeMap<JobId, Watched>,
+    census: Census,
+    warm_up: Span,
+    last_sample: Option<Time>,
+}
+
+impl Sampler {
+    /// GPUs are known by their position in `devices`.
+    pub fn new(driver: Option<Driver>, devices: &[Device], warm_up: Span) -> Self {
+        let gpus = devices
+            .iter()
+            .map(|device| Gpu { device: device.clone(), judge: Judge::default() })
+            .collect();
+        Self {
+            driver,
+            gpus,
+            jobs: BTreeMap::new(),
+            census: Census::default(),
+            warm_up,
+            last_sample: None,
+        }
+    }
+
+    pub fn watch(
+        &mut self,
+        now: Time,
+        job: JobId,
+        gpus: Vec<usize>,
+        run: RunStart,
+        earlier: Profile,
+    ) {
+        let profiler = Profiler::new(now, run, earlier);
+        self.jobs.insert(
+            job,
+            Watched {
+                gpus,
+                supervisor: None,
+                tree: Vec::new(),
+                gpu_pids: BTreeSet::new(),
+                profiler,
+            },
+        );
+    }
+
+    /// The job's processes are this one's descendants.
+    pub fn set_supervisor(&mut self, job: JobId, pid: u32) {
+        self.jobs.entry(job).and_modify(|watched| watched.supervisor = Some(pid));
+    }
+
+    /// Returns the GPUs that the job was on.
+    pub fn unwatch(&mut self, job: JobId) -> Vec<usize> {
+        let Some(watched) = self.jobs.remove(&job) else { return Vec::new() };
+        for &gpu in &watched.gpus {
+            self.gpus[gpu].judge.departed.extend(&watched.gpu_pids);
+        }
+        watched.gpus
+    }
+
+    pub fn read(&self, gpu: usize, since: Option<Time>) -> Result<Reading, String> {
+        match (&self.driver, &self.gpus[gpu].device) {
+            (_, Device { kind: Kind::Missing, .. }) => {
+                Err("the driver does not show it any more".into())
+            }
+            (Some(driver), device) => driver.read(&device.uuid, since),
+            (None, _) => Ok(Reading::default()),
+        }
+    }
+
+    /// Looks at one GPU, without adding to any profile.
+    pub fn check(&mut self, gpu: usize) -> GpuState {
+        let reading = self.read(gpu, None);
+        if reading.iter().flat_map(|reading| &reading.processes).any(|listed| !listed.is_empty()) {
+            self.find_trees();
+        }
+        self.assess(gpu, &reading)
+    }
+
+    /// Hands a GPU out in spite of what holds it now.
+    pub fn ignore(&mut self, gpu: usize) -> GpuState {
+        let health = self.check(gpu).health;
+        if let Ok(reading) = self.read(gpu, None) {
+            self.gpus[gpu].judge.ignore(&reading, &health);
+        }
+        self.check(gpu)
+    }
+
+    pub fn sample(&mut self, now: Time) -> (Vec<GpuState>, Vec<(JobId, Profile)>) {
+        let since = self.last_sample.replace(now).unwrap_or(now);
+        let in_use = |gpu| self.jobs.values().any(|job| job.gpus.contains(&gpu));
+        // The GPUs come first, so that every process they list has been born when we look for it.
+        let readings: Vec<_> =
+            (0..self.gpus.len()).map(|gpu| self.read(gpu, in_use(gpu).then_some(since))).collect();
+        self.find_trees();
+        for job in self.jobs.values_mut() {
+            let listed = job
+                .gpus
+                .iter()
+                .flat_map(|&gpu| &readings[gpu])
+                .flat_map(|reading| reading.processes.iter().flatten());
+            job.gpu_pids = listed.map(|process| process.pid).filter(|&pid| job.owns(pid)).collect();
+        }
+        let states =
+            readings.iter().enumerate().map(|(gpu, reading)| self.assess(gpu, reading)).collect();
+
+        let found = self.jobs.iter().filter(|(_, job)| !job.tree.is_empty());
+        let samples: Vec<_> =
+            found.map(|(&id, job)| (id, self.attribute(job, &readings))).collect();
+        let profiles = samples.into_iter().filter_map(|(id, sample)| {
+            Some((id, self.jobs.get_mut(&id)?.profiler.add(now, self.warm_up, sample)))
+        });
+        (states, profiles.collect())
+    }
+
+    fn find_trees(&mut self) {
+        let mut trees =
+            self.census.trees(self.jobs.values().filter_map(|job| job.supervisor).collect());
+        for job in self.jobs.values_mut() {
+            job.tree = job.supervisor.and_then(|pid| trees.remove(&pid)).unwrap_or_default();
+        }
+    }
+
+    fn jobs_on(&self, gpu: usize) -> impl Iterator<Item = &Watched> + Clone {
+        self.jobs.values().filter(move |job| job.gpus.contains(&gpu))
+    }
+
+    fn assess(&mut self, gpu: usize, reading: &Result<Reading, String>) -> GpuState {
+        let reading = match reading {
+            Ok(reading) => reading,
+            Err(reason) => return GpuState::lost(reason),
+        };
+        let jobs = self.jobs_on(gpu);
+        let pids = reading.processes.iter().flatten().map(|process| process.pid);
+        let pids = pids.filter(|&pid| jobs.clone().any(|job| job.owns(pid)));
+        let all_found = jobs.clone().all(|job| job.supervisor.is_some());
+        let occupants =
+            Occupants { jobs: jobs.clone().count(), pids: all_found.then(|| pids.collect()) };
+        drop(jobs);
+        let judge = &mut self.gpus[gpu].judge;
+        GpuState {
+            health: judge.assess(reading, &occupants),
+            used: reading.used,
+            percent: reading.percent,
+            ignored: judge.ignored_memory(),
+        }
+    }
+
+    fn attribute(&self, job: &Watched, readings: &[Result<Reading, String>]) -> Sample {
+        let parts: Vec<Sample> = job
+            .gpus
+            .iter()
+            .map(|&gpu| self.attribute_gpu(job, gpu, &readings[gpu]).unwrap_or_default())
+            .collect();
+        let mean = |figure: fn(&Sample) -> Option<f64>| {
+            parts
+                .iter()
+                .map(figure)
+                .sum::<Option<f64>>()
+                .filter(|_| !parts.is_empty())
+                .map(|sum| sum / parts.len() as f64)
+        };
+        Sample {
+            gpu_percent: mean(|part| part.gpu_percent),
+            memory_percent: mean(|part| part.memory_percent),
+            gpu_memory: parts.iter().filter_map(|part| part.gpu_memory).max(),
+            cpu_time: processes::cpu_time(&job.tree),
+            bytes_read: job
+                .tree
+                .split_first()
+                .and_then(|(supervisor, rest)| processes::bytes_read(supervisor.pid, rest)),
+            shared: parts.iter().any(|part| part.shared)
+                || job.gpus.iter().any(|&gpu| self.jobs_on(gpu).count() > 1),
+        }
+    }
+
+    /// None if the job's part in this GPU's figures cannot be told.
+    fn attribute_gpu(
+        &self,
+        job: &Watched,
+        gpu: usize,
+        reading: &Result<Reading, String>,
+    ) -> Option<Sample> {
+        let reading = reading.as_ref().ok()?;
+        let listed = reading.processes.as_ref()?;
+        let own: Vec<_> = listed.iter().filter(|process| job.owns(process.pid)).collect();
+        let is_known = |pid| {
+            self.gpus[gpu].judge.is_ignored(pid) || self.jobs_on(gpu).any(|other| other.owns(pid))
+        };
+        let mut seen = listed
+            .iter()
+            .map(|process| process.pid)
+            .chain(reading.activity.iter().flatten().map(|activity| activity.pid));
+        if own.is_empty() && !seen.all(is_known) {
+            return None;
+        }
+        let total = |figure: fn(&super::nvml::Activity) -> u32| {
+            let own = reading.activity.as_ref()?.iter().filter(|activity| job.owns(activity.pid));
+            Some(
+                own.map(|activity| f64::from(figure(activity)))
+                    .fold(0.0, |sum, percent| sum + percent)
+                    .min(100.0),
+            )
+        };
+        Some(Sample {
+            gpu_percent: total(|activity| activity.gpu_percent),
+            memory_percent: total(|activity| activity.memory_percent),
+            // A job that has yet to touch its GPU has not shown that it needs nothing.
+            gpu_memory: own
+                .iter()
+                .map(|process| process.memory)
+                .sum::<Option<Mib>>()
+                .filter(|_| !own.is_empty()),
+            shared: own.len() < listed.len(),
+            ..Sample::default()
+        })
+    }
+}
