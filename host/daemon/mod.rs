@@ -146,6 +146,14 @@ fn choose_policies(
     Ok((policies, refusal))
 }
 
+/// Gives the daemon before us a second to be gone. It may be shutting down, or have died just as it
+/// forked, in which case its lock and socket last until the child has become a supervisor.
+fn await_predecessor(is_gone: impl Fn() -> bool) {
+    for _ in (0..100).take_while(|_| !is_gone()) {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+}
+
 fn check_vacant(path: &Path) -> Result<()> {
     let Ok(metadata) = fs::symlink_metadata(path) else { return Ok(()) };
     ensure!(
@@ -153,6 +161,7 @@ fn check_vacant(path: &Path) -> Result<()> {
         "{} exists and is not a socket; give another --socket",
         path.display()
     );
+    await_predecessor(|| socket::connect(path).is_err());
     match socket::connect(path) {
         Err(error) if socket::is_deserted(&error) => Ok(fs::remove_file(path)?),
         _ => bail!(

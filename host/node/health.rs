@@ -24,7 +24,7 @@ pub enum Health {
     },
     /// A job has ended and its memory has not come back.
     Quarantined {
-        memory_mib: Option<Mib>,
+        held_mib: Option<Mib>,
     },
 }
 
@@ -74,9 +74,9 @@ impl Judge {
         if !strangers.is_empty() {
             Health::Foreign { processes: strangers }
         } else if !lingering.is_empty() {
-            Health::Quarantined { memory_mib: lingering.into_iter().sum() }
+            Health::Quarantined { held_mib: lingering.into_iter().sum() }
         } else if occupants.jobs == 0 && leak > self.ignored_leak + SLACK {
-            Health::Quarantined { memory_mib: Some(leak) }
+            Health::Quarantined { held_mib: Some(leak) }
         } else {
             Health::Ready
         }
@@ -125,8 +125,8 @@ impl std::fmt::Display for Health {
                 });
                 write!(f, "held by {}", each.collect::<Vec<_>>().join(", "))
             }
-            Self::Quarantined { memory_mib } => {
-                write!(f, "quarantined until its memory is released ({})", amount(memory_mib))
+            Self::Quarantined { held_mib } => {
+                write!(f, "quarantined until its memory is released ({})", amount(held_mib))
             }
         }
     }

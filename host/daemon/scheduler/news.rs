@@ -69,7 +69,10 @@ impl Scheduler {
         match news {
             News::Exited(exit) => self.take_exit(job, exit),
             News::NeverStarted => self.take_back(job, None),
-            News::ThawPutOff(reason) => self.take_back(job, Some(reason)),
+            News::ThawPutOff(reason) => {
+                tracing::warn!(%job, "it stays frozen: {reason}");
+                self.take_back(job, Some(reason));
+            }
             News::Frozen if record.progress.stopping == Some(StopMode::Freeze) => {
                 self.preempted(job, true)
             }

@@ -1,0 +1,113 @@
+//! Real components that misbehave under a real daemon.
+
+use std::time::Duration;
+
+use hotberth::api::State;
+use hotberth::engine::{Engine, FaultKind};
+use hotberth::model::{JobId, Rules, Time};
+use hotberth::sandbox::{Options, RUNAWAY, Sandbox};
+use hotberth::sim::Layout;
+
+use crate::support::{Daemon, assert_contains, component, fails};
+
+fn use_faulty(daemon: &Daemon, fault: &str) {
+    daemon.run(&format!("policy use {} --set fault={fault}", component("faulty")));
+}
+
+#[test]
+fn each_fault_ejects_the_policy_and_disturbs_no_job() {
+    let faults = [
+        ("trap", FaultKind::Trap, "the queue has a job named trigger"),
+        ("loop", FaultKind::Fuel, "endless loop"),
+        ("recurse", FaultKind::Stack, "stack overflowed"),
+        ("eat-memory", FaultKind::Memory, "more than 512 MiB"),
+        ("huge-list", FaultKind::Output, "answer was too large"),
+        ("huge-blob", FaultKind::Output, "answer was too large"),
+        ("flood-log", FaultKind::Log, "flooded the log"),
+        ("flood-imports", FaultKind::Imports, "asked the host for too much"),
+        ("unknown-job", FaultKind::InvalidPlans, "is unknown or has ended"),
+        ("double-book", FaultKind::InvalidPlans, "is held by job 1"),
+    ];
+    let daemon = Daemon::with_virtual_gpus(2, "policy = 'sjf'\npolicy_timeout = '1m'");
+    let bystander = daemon.submit("", "echo started; gate go");
+    for (fault, kind, reason) in faults {
+        use_faulty(&daemon, fault);
+        let job = daemon.await_state(daemon.submit("--name trigger", "true"), State::Completed);
+        assert_eq!(job.runs[0].policy, "sjf", "{fault}");
+        assert_eq!(daemon.status().ejections[0].fault.kind, kind, "{fault}");
+        let status = daemon.run("policy status");
+        assert_contains(status.lines().find(|line| line.starts_with("ejected")).unwrap(), reason);
+    }
+    assert_eq!(daemon.status().ejections.len(), faults.len());
+    assert!(daemon.read("daemon.log").matches("still here").count() <= 20);
+    daemon.open_gate("go");
+    assert_eq!(daemon.await_state(bystander, State::Completed).runs.len(), 1);
+    assert_eq!(daemon.run(&format!("logs {bystander}")), "started");
+}
+
+#[test]
+fn a_trap_is_reported_with_its_place_and_backtrace() {
+    let daemon = Daemon::with_virtual_gpus(1, "");
+    use_faulty(&daemon, "trap");
+    daemon.submit("--name trigger", "true");
+    let status = daemon.run("policy status");
+    assert_contains(&status, "panicked at tests/policies/faulty/src/lib.rs:");
+    assert_contains(&status, "decide");
+}
+
+#[test]
+fn a_policy_that_never_schedules_gives_way_to_the_native_one() {
+    let config = format!(
+        "stall_after = '200ms'\npolicy = '{}'\nparameters.fault = 'never-schedule'",
+        component("faulty")
+    );
+    let daemon = Daemon::with_virtual_gpus(1, &config);
+    let jobs = [daemon.submit("--name trigger", "true"), daemon.submit("--gpus 0", "true")];
+    for job in jobs {
+        assert_eq!(daemon.await_state(job, State::Completed).runs[0].policy, "native-fifo");
+    }
+    assert_contains(&daemon.run("policy status"), "it stalled");
+    fails(&mut daemon.cli("policy rollback"), "no earlier policy");
+}
+
+#[test]
+fn the_fallback_chain_and_the_reasons_survive_a_restart() {
+    let mut daemon = Daemon::with_virtual_gpus(1, "");
+    for fault in ["trap", "loop", "eat-memory"] {
+        daemon.run("policy use sjf");
+        use_faulty(&daemon, fault);
+        daemon.crash();
+        daemon.start();
+        assert_eq!(daemon.status().active.identity.parameters["fault"], fault);
+        assert_eq!(
+            daemon.await_state(daemon.submit("--name trigger", "true"), State::Completed).runs[0]
+                .policy,
+            "sjf"
+        );
+    }
+    daemon.crash();
+    daemon.start();
+    assert_eq!((daemon.policy().as_str(), daemon.status().ejections.len()), ("sjf", 3));
+}
+
+#[test]
+fn a_failed_explanation_ejects_nothing() {
+    let daemon = Daemon::with_virtual_gpus(1, "");
+    use_faulty(&daemon, "loop-in-explain");
+    let job = daemon.submit("", "gate go");
+    assert_contains(&daemon.run(&format!("why {job}")), "faulty could not explain further");
+    assert_eq!((daemon.policy().as_str(), daemon.status().ejections.len()), ("faulty", 0));
+}
+
+#[test]
+fn the_wall_clock_ends_a_call_that_has_fuel_left() {
+    let sandbox =
+        Sandbox::new(&Options { cache_dir: None, backstop: Some(Duration::from_millis(250)) })
+            .unwrap();
+    let policy = sandbox.compile(RUNAWAY.into()).unwrap().configure(&[]).unwrap();
+    // Fuel grows with nodes times events, so this call has enough for minutes.
+    let mut engine =
+        Engine::new(Time(0), Rules::default(), Layout::uniform(20_000, 1).nodes, Vec::new());
+    engine.submit(JobId(1), Default::default()).unwrap();
+    assert_eq!(engine.briefing().rehearse(policy).err().unwrap().kind, FaultKind::Deadline);
+}

@@ -1,0 +1,19 @@
+//! The tests that need only cargo and a C compiler, linked as one program to save time.
+
+mod containment;
+mod demo;
+mod discovery;
+mod freezing;
+mod hot_loading;
+mod jobs;
+mod loading;
+mod preemption;
+mod profiling;
+mod restart;
+mod scenarios;
+mod simulator;
+#[doc(hidden)]
+#[path = "../support/mod.rs"]
+pub mod support;
+mod swapping;
+mod wasi;

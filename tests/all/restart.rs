@@ -1,0 +1,249 @@
+//! The daemon dies, and another takes over.
+
+use std::fs::{self, OpenOptions};
+use std::io::Write;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+
+use hotberth::api::{Job, State};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::support::{Daemon, assert_contains, fails, process_state, until};
+
+fn await_end(pid: u32) {
+    until("the process has ended", || process_state(pid).is_none());
+}
+
+fn edit_database(daemon: &Daemon, sql: &str) {
+    rusqlite::Connection::open(daemon.path("state/hotberth.db"))
+        .unwrap()
+        .execute_batch(sql)
+        .unwrap();
+}
+
+#[test]
+fn running_jobs_are_adopted_and_ended_ones_show_their_exit_codes() {
+    for signal in [Signal::SIGKILL, Signal::SIGTERM] {
+        let mut daemon = Daemon::with_virtual_gpus(2, "");
+        let stays =
+            daemon.submit("", "echo run >> starts; echo $$ > stays; gate later; echo still logged");
+        let exits = daemon.submit("", "echo run >> starts; echo $PPID > exits; gate now; exit 7");
+        let queued = daemon.submit("--gpus 2", "echo $HOME");
+        let (_, supervisor) = (daemon.await_pid("stays"), daemon.await_pid("exits"));
+        daemon.stop(signal);
+        daemon.open_gate("now");
+        await_end(supervisor);
+        daemon.start();
+
+        let states =
+            [stays, exits, queued].map(|id| daemon.job(id)).map(|job| (job.state, job.exit_code));
+        assert_eq!(
+            states,
+            [(State::Running, None), (State::Failed, Some(7)), (State::Waiting, None)]
+        );
+        daemon.open_gate("later");
+        daemon.run(&format!("wait {stays} {queued}"));
+        assert_eq!(
+            (daemon.read("starts").as_str(), daemon.run(&format!("logs {stays}")).as_str()),
+            ("run\nrun\n", "still logged")
+        );
+        until("no attempt has files left", || {
+            daemon.path("state/attempts").read_dir().unwrap().count() == 0
+        });
+    }
+}
+
+#[test]
+fn crashes_at_any_moment_run_every_acknowledged_job_exactly_once() {
+    let mut daemon = Daemon::with_virtual_gpus(2, "");
+    let mut acknowledged = Vec::new();
+    for round in 0..12 {
+        let body = serde_json::json!({"command": ["/bin/sh", "-c", "echo $HOTBERTH_JOB_ID >> starts"], "directory": daemon.path("")});
+        let submit =
+            |_| daemon.client.post::<hotberth::api::Receipt>("/v1/jobs", &body).unwrap().id.0;
+        acknowledged.extend((0..=round % 4).map(submit));
+        daemon.crash();
+        daemon.start();
+    }
+    acknowledged.iter().for_each(|&id| _ = daemon.await_state(id, State::Completed));
+    let mut starts: Vec<u64> =
+        daemon.read("starts").lines().map(|id| id.parse().unwrap()).collect();
+    starts.sort_unstable();
+    assert_eq!(starts, acknowledged);
+}
+
+#[test]
+fn stops_time_limits_and_waiting_clients_carry_on_without_a_daemon() {
+    let mut daemon = Daemon::with_virtual_gpus(2, &Daemon::preemptive());
+    let limited = daemon.submit("--time 1s", "echo $PPID > limited; gate never");
+    let victim = daemon.submit("--interrupt checkpoint", "[ -e told ] && exit; trap 'echo > told; gate saved; exit 0' TERM; echo > ready; gate never");
+    daemon.await_line("ready");
+    let urgent = daemon.submit("--urgent --gpus 2", "true");
+    daemon.await_line("told");
+    let mut follower = daemon
+        .cli(&format!("logs -f {}", daemon.submit("--gpus 0", "echo; gate saved")))
+        .stdout(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
+    std::io::Read::read_exact(follower.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+    daemon.crash();
+    await_end(daemon.await_pid("limited"));
+    daemon.start();
+
+    assert_contains(&daemon.job(limited).reason.unwrap(), "time limit");
+    assert_eq!(daemon.job(victim).state, State::Stopping);
+    daemon.open_gate("saved");
+    daemon.run(&format!("wait {urgent} {victim}"));
+    assert_eq!(daemon.job(victim).preemptions, 1);
+    assert!(follower.wait().unwrap().success());
+}
+
+#[test]
+fn the_stored_policy_wins_over_the_flag_even_if_its_file_is_gone() {
+    let mut daemon = Daemon::with_virtual_gpus(1, "policy = 'fifo'");
+    daemon.write("mine.wasm", hotberth::sandbox::BUNDLED[1].1);
+    daemon.run("policy use mine.wasm");
+    fs::remove_file(daemon.path("mine.wasm")).unwrap();
+    let hash = daemon.status().active.identity.hash;
+    daemon.crash();
+    daemon.start();
+    assert_eq!(daemon.status().active.identity.hash, hash);
+    assert_contains(&daemon.read("daemon.log"), "`sjf` stays active");
+
+    daemon.crash();
+    daemon.write(&format!("state/policies/{hash}.wasm"), "rot");
+    daemon.start();
+    assert_eq!(daemon.policy(), "fifo");
+    assert_contains(&daemon.run("policy status"), "its copy in the state directory is damaged");
+}
+
+/// No process id is stored, so it makes no difference who has the old ones now.
+#[test]
+fn after_a_reboot_only_jobs_that_may_restart_run_again() {
+    let mut daemon = Daemon::with_virtual_gpus(2, "");
+    let script = |name| format!("echo $PPID > {name}; [ $HOTBERTH_ATTEMPT = 2 ] || gate never");
+    let (fragile, sturdy) =
+        (daemon.submit("", &script("a")), daemon.submit("--interrupt restart", &script("b")));
+    let supervisors = [daemon.await_pid("a"), daemon.await_pid("b")];
+    daemon.crash();
+    for supervisor in supervisors {
+        kill(Pid::from_raw(supervisor as i32), Signal::SIGKILL).unwrap();
+        await_end(supervisor);
+    }
+    edit_database(
+        &daemon,
+        "UPDATE jobs SET progress = json_set(progress, '$.attempt.boot_id', 'earlier')",
+    );
+    daemon.start();
+    fails(&mut daemon.cli(&format!("wait {fragile}")), "the machine restarted while it ran");
+    assert_eq!(daemon.await_state(sturdy, State::Completed).runs.len(), 2);
+}
+
+#[test]
+fn a_torn_log_loses_nothing_acknowledged() {
+    let mut daemon = Daemon::with_virtual_gpus(1, "");
+    let ids = [(); 5].map(|()| daemon.submit("", "gate go"));
+    daemon.crash();
+    let mut log =
+        OpenOptions::new().append(true).open(daemon.path("state/hotberth.db-wal")).unwrap();
+    log.write_all(&[[0; 5_000], [0xa5; 5_000]].concat()).unwrap();
+    daemon.start();
+    assert_eq!(
+        daemon
+            .client
+            .get::<Vec<Job>>("/v1/jobs")
+            .unwrap()
+            .iter()
+            .map(|job| job.id.0)
+            .collect::<Vec<_>>(),
+        ids
+    );
+}
+
+#[test]
+fn a_damaged_database_is_refused_and_kept_and_the_way_out_works() {
+    let mut daemon = Daemon::with_virtual_gpus(1, "");
+    daemon.await_state(daemon.submit("", "echo secret"), State::Completed);
+    daemon.stop(Signal::SIGTERM);
+    let path = daemon.path("state/hotberth.db");
+    let healthy = fs::read(&path).unwrap();
+    for page in (0..healthy.len() as u64).step_by(4_096) {
+        fs::write(&path, &healthy).unwrap();
+        OpenOptions::new()
+            .write(true)
+            .open(&path)
+            .unwrap()
+            .write_all_at(&[0; 4_096], page)
+            .unwrap();
+        let damaged = fs::read(&path).unwrap();
+        fails(&mut daemon.daemon_command(), "has been left as it is. Restore it from a backup");
+        assert!(fs::read(&path).unwrap() == damaged);
+    }
+    fs::write(&path, &healthy).unwrap();
+    edit_database(&daemon, "PRAGMA user_version = 2");
+    fails(&mut daemon.daemon_command(), "it has format 2, and this hotberth reads format 1");
+
+    fs::remove_file(&path).unwrap();
+    daemon.start();
+    assert_eq!(daemon.submit("", "true"), 2, "job 1's log must not become another job's");
+}
+
+#[test]
+fn retention_forgets_the_oldest_jobs_with_their_files() {
+    let daemon = Daemon::with_virtual_gpus(1, "keep_jobs = 2");
+    let running = daemon.submit("--gpus 0", "gate go");
+    for _ in 0..4 {
+        daemon.await_state(
+            daemon.submit("", "touch $HOTBERTH_CHECKPOINT_DIR/model"),
+            State::Completed,
+        );
+    }
+    let kept: Vec<Job> = daemon.client.get("/v1/jobs?all=true").unwrap();
+    assert_eq!(kept.iter().map(|job| job.id.0).collect::<Vec<_>>(), [running, 4, 5]);
+    until("their files are gone", || {
+        ["logs/2.log", "logs/3.log", "checkpoints/3"]
+            .iter()
+            .all(|name| !daemon.path("state").join(name).exists())
+    });
+    assert!(daemon.path("state/checkpoints/4/model").exists());
+    assert_eq!(
+        daemon.client.get::<serde_json::Value>("/v1/jobs/5/program").unwrap()["environment"],
+        serde_json::json!([])
+    );
+}
+
+#[test]
+fn one_daemon_at_a_time_and_its_files_are_private() {
+    let daemon = Daemon::with_virtual_gpus(1, "");
+    daemon.await_state(daemon.submit("", "true"), State::Completed);
+    fails(&mut daemon.daemon_command(), "another daemon is using");
+    fails(daemon.daemon_command().args(["--state-dir", "other"]), "another daemon is listening");
+    fails(
+        daemon.daemon_command().args(["--state-dir", "other", "--socket", "config.toml"]),
+        "is not a socket",
+    );
+    for name in [
+        "hotberth.db",
+        "hotberth.db-wal",
+        "hotberth.db-shm",
+        "logs",
+        "logs/1.log",
+        "attempts",
+        "policies",
+    ] {
+        assert_eq!(
+            daemon.path("state").join(name).metadata().unwrap().permissions().mode() & 0o077,
+            0,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn the_state_directory_may_lie_deeper_than_a_socket_path_reaches() {
+    let mut daemon = Daemon::prepare("virtual_gpus = 1");
+    let mut command = daemon.daemon_command();
+    command.args(["--state-dir", &"deep/".repeat(30)]);
+    daemon.start_with(command);
+    daemon.await_state(daemon.submit("", "true"), State::Completed);
+}

@@ -1,0 +1,166 @@
+//! `hotberth sim` on traces small enough to work out by hand.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::{assert_contains, component, fails, hotberth, repository, succeeds};
+
+const ONE_GPU: &str = "[[nodes]]\nname = 'n'\ncount = 1\ngpus = 1\ncpus = 8\n";
+
+struct Simulation(TempDir);
+
+impl Simulation {
+    fn of(trace: impl AsRef<[u8]>, cluster: &str) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join("trace.csv"), trace).unwrap();
+        fs::write(directory.path().join("cluster.toml"), cluster).unwrap();
+        Self(directory)
+    }
+
+    fn command(&self, flags: &str) -> Command {
+        let mut command = hotberth(
+            format!("sim --trace trace.csv --cluster cluster.toml {flags}").split_whitespace(),
+        );
+        command.current_dir(self.0.path());
+        command
+    }
+
+    /// The metrics, and the rows of the runs file.
+    fn run(&self, flags: &str) -> (Value, Vec<String>) {
+        let metrics = serde_json::from_str(&succeeds(
+            &mut self.command(&format!("{flags} --json --runs-out runs.csv")),
+        ))
+        .unwrap();
+        let runs = fs::read_to_string(self.0.path().join("runs.csv")).unwrap();
+        (
+            metrics,
+            runs.strip_prefix("job_id,start,end,gpus\n")
+                .unwrap()
+                .lines()
+                .map(String::from)
+                .collect(),
+        )
+    }
+}
+
+#[test]
+fn the_metrics_are_as_defined() {
+    let trace = "job_id,submit_s,duration_s,gpus,tenant,gpu_util\nlong,100,30,1,a,50\nshort,100,10,1,b,90\nhuge,100,1,2,b,\n";
+    let simulation = Simulation::of(trace, ONE_GPU);
+    let (metrics, runs) = simulation.run("--policy fifo");
+    assert_eq!(runs, ["long,100,130,n-0:0", "short,130,140,n-0:0"]);
+    let expected = json!({
+        "policy": "fifo", "jobs": 3, "finished": 2, "skipped": 1, "mean_jct_s": 35.0, "mean_wait_s": 15.0,
+        "p999_wait_s": 29.97, "mean_delay_s": 15.0, "makespan_s": 40.0, "preemptions": 0, "job_sharing_loss": 0.5,
+        "tenant_unfairness": 0.5, "gpu_utilization": 0.6, "oracle": false,
+    });
+    assert_eq!(metrics, expected);
+
+    assert_eq!(
+        simulation.run("--policy sjf").0["mean_jct_s"],
+        35.0,
+        "without an oracle, no duration is known"
+    );
+    let (metrics, _) = simulation.run("--policy sjf --oracle --timing");
+    assert_eq!((&metrics["mean_jct_s"], &metrics["oracle"]), (&json!(25.0), &json!(true)));
+    assert!(metrics["decide_p99_us"].is_f64());
+    let warnings = simulation.command("--policy fifo").output().unwrap().stderr;
+    assert_contains(
+        &String::from_utf8_lossy(&warnings),
+        "job `huge` is skipped: the job asks for 2 GPUs",
+    );
+}
+
+#[test]
+fn stops_and_resumptions_hold_the_gpu_for_their_time() {
+    let policy =
+        format!("--policy {} --checkpoint-s 5 --resume-s 7 --min-run-s 20", component("pushy"));
+    let runs = |columns: &str, cells: &str, flags: &str| {
+        let trace = format!(
+            "job_id,submit_s,duration_s,gpus,urgent{columns}\nv,0,100,1,0{cells}\nu,10,1,1,1\n"
+        );
+        let (_, runs) = Simulation::of(trace, ONE_GPU).run(&format!("{policy} {flags}"));
+        runs.join(" ").replace(",n-0:0", "")
+    };
+    assert_eq!(runs("", "", ""), "v,0,25 v,26,113 u,25,26");
+    assert_eq!(runs("", "", "--interrupt restart"), "v,0,20 v,21,121 u,20,21");
+    assert_eq!(runs(",interrupt", ",never", ""), "v,0,100 u,100,101");
+    assert_eq!(runs(",epoch_s,checkpoint_s,resume_s", ",30,2,3", ""), "v,0,32 v,33,106 u,32,33");
+    assert_eq!(runs(",epoch_s", ",100", ""), "v,0,100 u,100,101");
+    assert_eq!(runs(",cpus,best_cpus", ",2,4", ""), "v,0,25 v,26,213 u,25,26");
+}
+
+#[test]
+fn files_from_windows_read_like_any_other() {
+    let text = "job_id;submit_s;duration_s;gpus\r\ncafé;0;1,5;1\r\n";
+    let utf16: Vec<u8> =
+        format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let latin: Vec<u8> = text.chars().map(|c| c as u8).collect();
+    for trace in [format!("\u{feff}{text}").into_bytes(), utf16, latin] {
+        let cluster = format!("\u{feff}{}", ONE_GPU.replace('\n', "\r\n"));
+        assert_eq!(Simulation::of(trace, &cluster).run("--policy fifo").1, ["café,0,1.5,n-0:0"]);
+    }
+}
+
+#[test]
+fn an_id_cannot_become_a_spreadsheet_formula() {
+    let (_, runs) =
+        Simulation::of("job_id,submit_s,duration_s,gpus\n=1+1,0,0,0\n-7,0,1,0\n", ONE_GPU)
+            .run("--policy fifo");
+    assert_eq!(runs, ["'=1+1,0,0,", "-7,0,1,"]);
+}
+
+#[test]
+fn it_fails_rather_than_report_the_fallbacks_figures() {
+    let simulation =
+        Simulation::of("job_id,submit_s,duration_s,gpus,name\n1,5,1,1,trigger\n", ONE_GPU);
+    let faulty = |fault| {
+        simulation.command(&format!("--policy {} --set fault={fault}", component("faulty")))
+    };
+    fails(&mut faulty("loop"), "policy `faulty` was ejected at 5 s: it ran out of fuel");
+    fails(&mut faulty("never-schedule"), "ejected at 65 s: it stalled");
+}
+
+#[test]
+fn bad_input_is_named_and_nothing_is_overwritten() {
+    let trace = "job_id,submit_s,duration_s,gpus\n1,0,1,1\n";
+    let clusters = [
+        ("", "missing field `nodes`"),
+        ("[[nodes]]\nname = 'n'\ngpu = 1", "line 3"),
+        ("[[nodes]]\nname = 'n'\ngpus = -1", "expected u32"),
+        ("[[nodes]]\nname = 'n'\ncount = 4000000000\ngpus = 1", "there must be from 1 to 100000"),
+        ("[[nodes]]\nname = 'a b'\ngpus = 1", "without spaces or colons"),
+        (
+            "nodes = [{name = 'n', gpus = 1}, {name = 'n', gpus = 2}]",
+            "two [[nodes]] tables are named `n`",
+        ),
+        ("[[nodes]]\nname = 'n'\ngpus = 0", "no job of the trace can run on this cluster"),
+    ];
+    for (cluster, expected) in clusters {
+        fails(&mut Simulation::of(trace, cluster).command("--policy fifo"), expected);
+    }
+    fails(
+        &mut Simulation::of(format!("{trace}2,0,soon,1"), ONE_GPU).command("--policy fifo"),
+        "trace.csv: line 3: `duration_s` must be",
+    );
+    fails(
+        &mut Simulation::of(trace, ONE_GPU).command("--policy fifo --format venus"),
+        "no column `submit_time`",
+    );
+    fails(
+        &mut Simulation::of(trace, ONE_GPU).command("--policy fifo --runs-out ./trace.csv"),
+        "would overwrite",
+    );
+}
+
+#[test]
+fn the_example_in_the_readme_runs() {
+    let flags = "sim --trace examples/trace.csv --cluster examples/cluster.toml --policy sjf";
+    assert_contains(
+        &succeeds(hotberth(flags.split(' ')).current_dir(repository("."))),
+        "12 finished, 0 skipped",
+    );
+}

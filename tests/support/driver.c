@@ -1,0 +1,244 @@
+/* Stands in for both libnvidia-ml.so.1 and libcuda.so.1, and behaves as an H100 was seen to.
+ *
+ * Every call reads the file `script` beside the library, in which later lines win:
+ *
+ *   gpu UUID BUS TOTAL RESERVED PARENT   a card, or with a PARENT other than `-`, a MIG slice
+ *   own UUID PID MIB                     a CUDA process, listed while it lives and is not frozen
+ *   list UUID PID MIB                    a process that is listed regardless; -1 removes it
+ *   busy UUID PID GPU MEMORY             its utilisation; -1 for no sample
+ *   leak UUID MIB                        memory in use that no process accounts for
+ *   fail UUID CALL CODE                  0 to succeed again, -1 to block; `*` matches anything
+ *
+ * A process's checkpoint state is in `state.PID`, and each checkpoint call is added to `calls`.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MAX = 64, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum { RUNNING, LOCKED, CHECKPOINTED, RUINED };
+
+typedef struct { char uuid[96], parent[96]; long bus, total, reserved, leak; } Gpu;
+typedef struct { char uuid[96]; long pid, mib, gpu, memory; int owned; } Process;
+typedef struct { char uuid[96], call[96]; long code; } Failure;
+typedef struct { uint32_t pid; uint64_t bytes; uint32_t gpu_instance, compute_instance; } ProcessInfo;
+typedef struct { uint32_t pid; uint64_t time; uint32_t gpu, memory, encoder, decoder; } Sample;
+typedef struct { uint32_t version; uint64_t total, reserved, free, used; } Memory;
+typedef struct { char legacy[16]; uint32_t domain, bus, device, id, subsystem; char name[32]; } Pci;
+
+static Gpu gpus[MAX];
+static Process processes[MAX];
+static Failure failures[MAX];
+static int gpu_count, process_count, failure_count;
+
+static FILE *open_beside(const char *name, long number, const char *mode) {
+    Dl_info self;
+    char path[4096];
+    dladdr((void *)open_beside, &self);
+    int length = snprintf(path, sizeof path, "%.*s/%s", (int)(strrchr(self.dli_fname, '/') - self.dli_fname), self.dli_fname, name);
+    if (number) snprintf(path + length, sizeof path - length, ".%ld", number);
+    return fopen(path, mode);
+}
+
+static Gpu *find_gpu(const char *uuid) {
+    for (Gpu *gpu = gpus; gpu < gpus + gpu_count; gpu++)
+        if (!strcmp(gpu->uuid, uuid)) return gpu;
+    return NULL;
+}
+
+static Process *find_or_add_process(const char *uuid, long pid) {
+    for (Process *process = processes; process < processes + process_count; process++)
+        if (process->pid == pid && !strcmp(process->uuid, uuid)) return process;
+    Process *added = &processes[process_count++];
+    *added = (Process){.pid = pid, .mib = -1, .gpu = -1};
+    strcpy(added->uuid, uuid);
+    return added;
+}
+
+static void read_script(void) {
+    char line[512], uuid[96], word[96];
+    long a, b, c;
+    FILE *script = open_beside("script", 0, "r");
+    gpu_count = process_count = failure_count = 0;
+    while (script && fgets(line, sizeof line, script)) {
+        if (sscanf(line, "gpu %95s %ld %ld %ld %95s", uuid, &a, &b, &c, word) == 5) {
+            gpus[gpu_count] = (Gpu){.bus = a, .total = b, .reserved = c};
+            strcpy(gpus[gpu_count].uuid, uuid);
+            strcpy(gpus[gpu_count++].parent, word);
+        } else if (sscanf(line, "busy %95s %ld %ld %ld", uuid, &a, &b, &c) == 4) {
+            find_or_add_process(uuid, a)->gpu = b;
+            find_or_add_process(uuid, a)->memory = c;
+        } else if (sscanf(line, "leak %95s %ld", uuid, &a) == 2) {
+            find_gpu(uuid)->leak = a;
+        } else if (sscanf(line, "fail %95s %95s %ld", uuid, word, &a) == 3) {
+            strcpy(failures[failure_count].uuid, uuid);
+            strcpy(failures[failure_count].call, word);
+            failures[failure_count++].code = a;
+        } else if (sscanf(line, "%95s %95s %ld %ld", word, uuid, &a, &b) == 4) {
+            find_or_add_process(uuid, a)->mib = b;
+            find_or_add_process(uuid, a)->owned = !strcmp(word, "own");
+        }
+    }
+    if (script) fclose(script);
+}
+
+static int matches(const char *pattern, const char *text) { return !strcmp(pattern, "*") || !strcmp(pattern, text); }
+
+static long scripted_code(const Gpu *gpu, const char *call) {
+    for (;; usleep(10000)) {
+        long code = 0;
+        read_script();
+        for (Failure *failure = failures; failure < failures + failure_count; failure++)
+            if (matches(failure->uuid, gpu ? gpu->uuid : "") && matches(failure->call, call)) code = failure->code;
+        if (code >= 0) return code;
+    }
+}
+
+#define BEGIN(gpu) do { long code = scripted_code(gpu, __func__); if (code) return code; } while (0)
+
+/* As in /proc/PID/stat, or 0 if it is gone. */
+static char run_state(long pid) {
+    char path[64], state = 0;
+    snprintf(path, sizeof path, "/proc/%ld/stat", pid);
+    FILE *stat = fopen(path, "r");
+    if (stat && fscanf(stat, "%*d (%*[^)]) %c", &state) != 1) state = 0;
+    if (stat) fclose(stat);
+    return state == 'Z' ? 0 : state;
+}
+
+static int checkpoint_state(long pid) {
+    FILE *file = open_beside("state", pid, "r");
+    int state = RUNNING;
+    for (int next; file && (next = fgetc(file)) != EOF;) state = next - '0';
+    if (file) fclose(file);
+    return state;
+}
+
+static int is_listed(const Process *process, const Gpu *gpu) {
+    if (strcmp(process->uuid, gpu->uuid) || process->mib < 0) return 0;
+    return !process->owned || (process->mib > 0 && run_state(process->pid) && checkpoint_state(process->pid) < CHECKPOINTED);
+}
+
+static long used_mib(const Gpu *gpu) {
+    long used = gpu->leak;
+    for (Process *process = processes; process < processes + process_count; process++)
+        if (is_listed(process, gpu)) used += process->mib + 8;
+    return used;
+}
+
+static Gpu *nth_child(const char *parent, unsigned index) {
+    for (Gpu *gpu = gpus; gpu < gpus + gpu_count; gpu++)
+        if (!strcmp(gpu->parent, parent) && !index--) return gpu;
+    return NULL;
+}
+
+int nvmlInit_v2(void) { BEGIN(NULL); return 0; }
+int nvmlShutdown(void) { return 0; }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    BEGIN(NULL);
+    for (*count = 0; nth_child("-", *count);) ++*count;
+    return 0;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **gpu) { read_script(); *gpu = nth_child("-", index); BEGIN(*gpu); return *gpu ? 0 : 2; }
+int nvmlDeviceGetHandleByUUID(const char *uuid, Gpu **gpu) { read_script(); *gpu = find_gpu(uuid); BEGIN(*gpu); return *gpu ? 0 : NOT_FOUND; }
+int nvmlDeviceGetUUID(Gpu *gpu, char *uuid, unsigned size) { BEGIN(gpu); snprintf(uuid, size, "%s", gpu->uuid); return 0; }
+int nvmlDeviceGetPciInfo_v3(Gpu *gpu, Pci *pci) { BEGIN(gpu); *pci = (Pci){.bus = gpu->bus}; return 0; }
+int nvmlDeviceGetMaxMigDeviceCount(Gpu *gpu, unsigned *count) { BEGIN(gpu); *count = 7; return 0; }
+int nvmlDeviceGetMigMode(Gpu *gpu, unsigned *now, unsigned *next) { BEGIN(gpu); *now = *next = !!nth_child(gpu->uuid, 0); return 0; }
+
+int nvmlDeviceGetName(Gpu *gpu, char *name, unsigned size) {
+    BEGIN(gpu);
+    snprintf(name, size, "Stub H100%s", strcmp(gpu->parent, "-") ? " MIG 3g.40gb" : "");
+    return 0;
+}
+
+/* Slices sit at odd indices only, as real ones leave gaps. */
+int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *gpu, unsigned index, Gpu **slice) {
+    BEGIN(gpu);
+    return index % 2 && (*slice = nth_child(gpu->uuid, index / 2)) ? 0 : NOT_FOUND;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, Memory *memory) {
+    BEGIN(gpu);
+    uint64_t total = gpu->total << 20, reserved = gpu->reserved << 20, used = used_mib(gpu) << 20;
+    *memory = (Memory){memory->version, total, reserved, total - reserved - used, used};
+    return 0;
+}
+
+int nvmlDeviceGetUtilizationRates(Gpu *gpu, unsigned rates[2]) {
+    BEGIN(gpu);
+    rates[0] = rates[1] = 0;
+    for (Process *process = processes; process < processes + process_count; process++)
+        if (is_listed(process, gpu) && process->gpu > 0) rates[0] += process->gpu;
+    return strcmp(gpu->parent, "-") ? NOT_SUPPORTED : 0;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *gpu, unsigned *count, ProcessInfo *list) {
+    BEGIN(gpu);
+    unsigned room = list ? *count : 0;
+    *count = 0;
+    for (Process *process = processes; process < processes + process_count; process++)
+        if (is_listed(process, gpu) && ++*count <= room) list[*count - 1] = (ProcessInfo){process->pid, process->mib << 20, ~0u, ~0u};
+    return *count > room ? INSUFFICIENT_SIZE : 0;
+}
+
+int nvmlDeviceGetProcessUtilization(Gpu *gpu, Sample *list, unsigned *count, uint64_t since) {
+    BEGIN(gpu);
+    if (strcmp(gpu->parent, "-")) return NOT_SUPPORTED;
+    unsigned room = list ? *count : 0;
+    *count = 0;
+    for (Process *process = processes; process < processes + process_count; process++)
+        if (is_listed(process, gpu) && process->gpu >= 0 && ++*count <= room)
+            list[*count - 1] = (Sample){process->pid, since + 1, process->gpu, process->memory, 0, 0};
+    return !*count ? NOT_FOUND : *count > room ? INSUFFICIENT_SIZE : 0;
+}
+
+static void set_checkpoint_state(long pid, int state) {
+    FILE *file = open_beside("state", pid, "a");
+    fputc('0' + state, file);
+    fclose(file);
+}
+
+/* Why no call at all can be made on a process. */
+static int unreachable(int pid, const char *call, Process **found) {
+    while (run_state(pid) == 'T') usleep(10000);
+    long code = scripted_code(NULL, call);
+    *found = NULL;
+    for (Process *process = processes; process < processes + process_count; process++)
+        if (process->pid == pid && process->owned) *found = process;
+    return !run_state(pid) ? 304 : !*found ? 3 : code;
+}
+
+static int step(int pid, const char *block, const char *call, int from, int to) {
+    Process *process;
+    int code = unreachable(pid, call, &process), state = checkpoint_state(pid);
+    for (int byte = from == RUNNING ? 4 : 0; block && byte < 64; byte++)
+        if (block[byte]) code = 1;
+    if (!code && state != from) code = state == RUINED ? 304 : 401;
+    if (!code && from == CHECKPOINTED) {
+        Gpu *gpu = find_gpu(process->uuid);
+        if (used_mib(gpu) + process->mib > gpu->total - gpu->reserved) code = 2;
+    }
+    if (!code || code == 2) set_checkpoint_state(pid, !code ? to : from == CHECKPOINTED ? RUINED : from);
+    FILE *calls = open_beside("calls", 0, "a");
+    fprintf(calls, "%s %d\n", call + strlen("cuCheckpointProcess"), code);
+    fclose(calls);
+    return code;
+}
+
+int cuCheckpointProcessLock(int pid, const char *block) { return step(pid, block, __func__, RUNNING, LOCKED); }
+int cuCheckpointProcessCheckpoint(int pid, const char *block) { return step(pid, block, __func__, LOCKED, CHECKPOINTED); }
+int cuCheckpointProcessRestore(int pid, const char *block) { return step(pid, block, __func__, CHECKPOINTED, LOCKED); }
+int cuCheckpointProcessUnlock(int pid, const char *block) { return step(pid, block, __func__, LOCKED, RUNNING); }
+
+int cuCheckpointProcessGetState(int pid, int *state) {
+    Process *process;
+    int code = unreachable(pid, __func__, &process);
+    *state = checkpoint_state(pid) == RUINED ? CHECKPOINTED : checkpoint_state(pid);
+    return code;
+}

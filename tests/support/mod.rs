@@ -1,0 +1,118 @@
+//! What the tests and benchmarks share.
+
+mod daemon;
+mod stub;
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::time::{Duration, Instant};
+
+pub use daemon::Daemon;
+use hotberth::sandbox::{Options, Sandbox};
+pub use stub::Stub;
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_hotberth");
+
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// The path of a policy that exists for tests.
+pub fn component(name: &str) -> String {
+    repository(&format!("tests/components/{name}.wasm")).display().to_string()
+}
+
+/// Public data that is not ours to commit.
+pub fn shared(path: &str) -> PathBuf {
+    let path = repository("../shared").join(path);
+    assert!(path.exists(), "this needs {}, which is not part of the repository", path.display());
+    path
+}
+
+/// Spares each test the compiling of the same few components.
+pub fn code_cache() -> PathBuf {
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("hotberth/code");
+    std::fs::create_dir_all(&directory).expect("the target directory is writable");
+    directory
+}
+
+pub fn sandbox() -> Sandbox {
+    Sandbox::new(&Options { cache_dir: Some(code_cache()), backstop: None })
+        .expect("the sandbox starts")
+}
+
+pub fn hotberth(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
+    let mut command = Command::new(PROGRAM);
+    command
+        .args(arguments)
+        .env_remove("HOTBERTH_SOCKET")
+        .env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
+    command
+}
+
+/// Returns what it printed.
+#[track_caller]
+pub fn succeeds(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().expect("the command starts");
+    assert!(
+        status.success(),
+        "{:?} failed: {}",
+        command.get_args(),
+        String::from_utf8_lossy(&stderr)
+    );
+    String::from_utf8_lossy(&stdout).trim_end().into()
+}
+
+/// Checks that it fails with an error, not a panic, that holds some text.
+#[track_caller]
+pub fn fails(command: &mut Command, expected: &str) {
+    let output = command.output().expect("the command starts");
+    assert!(
+        matches!(output.status.code(), Some(1 | 2)),
+        "{:?} gave {output:?}",
+        command.get_args()
+    );
+    assert_contains(&String::from_utf8_lossy(&output.stderr), expected);
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, expected: &str) {
+    assert!(text.contains(expected), "expected `{expected}` in:\n{text}");
+}
+
+/// Waits for a condition, far longer than it should take.
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < Duration::from_secs(90), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// As `ps` shows it; none once the process has ended.
+pub fn process_state(pid: u32) -> Option<char> {
+    let stat = procfs::process::Process::new(pid as i32).and_then(|process| process.stat());
+    stat.ok().map(|stat| stat.state).filter(|&state| state != 'Z')
+}
+
+/// A process of the test's own, which does nothing until it is dropped.
+pub struct Bystander(std::process::Child);
+
+impl Bystander {
+    pub fn start() -> Self {
+        Self(Command::new("cat").stdin(std::process::Stdio::piped()).spawn().expect("cat starts"))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.0.id()
+    }
+}
+
+impl Drop for Bystander {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
