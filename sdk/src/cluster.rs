@@ -1,6 +1,6 @@
 //! The mirror of the host's state. Only the host's events change it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{Attributes, Capabilities, GpuId, Job, JobId, Mib, NodeId, ScopeId, Span, Time};
 
@@ -11,6 +11,8 @@ pub struct Cluster {
     pub(crate) rules: Rules,
     pub(crate) nodes: Vec<Node>,
     pub(crate) scopes: Vec<Scope>,
+    /// For each scope. Scopes that overlap, even by way of others, are on one island.
+    pub(crate) islands: Vec<Option<usize>>,
     pub(crate) tenants: BTreeMap<String, Tenant>,
     // Boxed, because the map moves its values about and a job is large.
     pub(crate) jobs: BTreeMap<JobId, Box<Job>>,
@@ -54,7 +56,31 @@ impl Cluster {
 
     /// Where a job may run.
     pub fn scope(&self, job: &Job) -> &Scope {
-        &self.scopes[job.scope.0 as usize]
+        &self.scopes[job.scope.index()]
+    }
+
+    /// Limits tie together what happens on different nodes.
+    pub(crate) fn has_limits(&self) -> bool {
+        self.rules.max_gpus_per_user.is_some()
+            || self.tenants.values().any(|tenant| tenant.max_gpus.is_some())
+    }
+
+    pub(crate) fn find_islands(&mut self) {
+        let mut island_of_node: Vec<usize> = (0..self.nodes.len()).collect();
+        for scope in &self.scopes {
+            let joined: BTreeSet<usize> =
+                scope.nodes.iter().map(|node| island_of_node[node.index()]).collect();
+            let Some(&lowest) = joined.first() else { continue };
+            island_of_node
+                .iter_mut()
+                .filter(|island| joined.contains(island))
+                .for_each(|island| *island = lowest);
+        }
+        self.islands = self
+            .scopes
+            .iter()
+            .map(|scope| scope.nodes.first().map(|node| island_of_node[node.index()]))
+            .collect();
     }
 }
 
@@ -99,6 +125,13 @@ pub struct Scope {
     pub nodes: Vec<NodeId>,
     /// GPUs of those nodes that are not of the model asked for.
     pub excluded: Vec<GpuId>,
+}
+
+impl Scope {
+    /// Whether they have a node in common.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.nodes.iter().any(|node| other.nodes.binary_search(node).is_ok())
+    }
 }
 
 /// A group of users with a share of the cluster.

@@ -27,6 +27,9 @@ struct Instance<P> {
     cluster: Cluster,
     occupancy: Occupancy,
     reasons: Reasons,
+    /// Empty between calls, and kept for its capacity.
+    news: News,
+    scopes_changed: bool,
 }
 
 /// Hides the policy's type, since a static cannot be generic.
@@ -38,16 +41,24 @@ trait Scheduler {
 impl<P: Policy> Scheduler for Instance<P> {
     fn decide(&mut self, now: Time, events: Vec<Event>) -> Decision {
         self.cluster.now = now;
-        let mut news = News::default();
+        let mut news = std::mem::take(&mut self.news);
         for event in events {
             self.learn(event, &mut news);
         }
         news.changed.sort_unstable();
         news.changed.dedup();
+        if news.is_general {
+            self.occupancy.review_limits(&self.cluster);
+        }
+        if std::mem::take(&mut self.scopes_changed) {
+            self.cluster.find_islands();
+        }
 
         let mut round = Round::new(&self.cluster, &news, &mut self.occupancy, &mut self.reasons);
         self.policy.decide(&mut round);
-        round.finish().into()
+        let answer = round.finish();
+        self.news = news.emptied();
+        answer.into()
     }
 
     fn explain(&mut self, now: Time, job: JobId) -> Option<decisions::Explanation> {
@@ -59,6 +70,9 @@ impl<P: Policy> Scheduler for Instance<P> {
 impl<P> Instance<P> {
     fn learn(&mut self, event: Event, news: &mut News) {
         let Cluster { rules, nodes, scopes, tenants, jobs, .. } = &mut self.cluster;
+        news.is_general |=
+            !matches!(event, Event::JobAdded(_) | Event::JobChanged(_) | Event::JobEnded(_));
+        self.scopes_changed |= matches!(event, Event::ScopeChanged(_));
         match event {
             Event::RulesChanged(changed) => *rules = changed.into(),
             Event::TenantChanged(tenant) => {
@@ -73,7 +87,7 @@ impl<P> Instance<P> {
             Event::JobAdded(job) => {
                 let job = Box::new(Job::from(job));
                 self.occupancy.book(nodes, &job, job.claim(), Direction::Take);
-                news.changed.push(job.id);
+                news.note(&job);
                 jobs.insert(job.id, job);
             }
             Event::JobChanged((id, status)) => {
@@ -84,13 +98,13 @@ impl<P> Instance<P> {
                 if !job.is_waiting() {
                     self.reasons.remove(&job.id);
                 }
-                news.changed.push(job.id);
+                news.note(job);
             }
             Event::JobEnded((id, _)) => {
                 let Some(job) = jobs.remove(&JobId(id)) else { return };
                 self.occupancy.book(nodes, &job, job.claim(), Direction::Return);
                 self.reasons.remove(&job.id);
-                news.changed.push(job.id);
+                news.note(&job);
             }
             Event::PlanRejected(rejection) => news.rejections.push(rejection.into()),
             Event::Woken => {}
@@ -137,6 +151,8 @@ impl<P: Policy> plugin::Guest for Guest<P> {
             cluster: Cluster::default(),
             occupancy: Occupancy::default(),
             reasons: Reasons::new(),
+            news: News::default(),
+            scopes_changed: false,
         })));
         Ok(())
     }

@@ -8,6 +8,8 @@ use crate::{Action, Cluster, Job, Mib, Node, Slot};
 #[derive(Debug, Default)]
 pub(crate) struct Occupancy {
     pub nodes: Vec<NodeUse>,
+    /// The two totals are kept only while some user or tenant has a limit.
+    pub is_limited: bool,
     by_user: BTreeMap<String, i64>,
     by_tenant: BTreeMap<String, i64>,
 }
@@ -73,6 +75,23 @@ impl Occupancy {
             }
             used.recount(&nodes[slot.node.index()]);
         }
+        if self.is_limited {
+            self.charge_owners(job, sign);
+        }
+    }
+
+    pub fn review_limits(&mut self, cluster: &Cluster) {
+        if self.is_limited != cluster.has_limits() {
+            (self.is_limited, self.by_user, self.by_tenant) =
+                (!self.is_limited, BTreeMap::new(), BTreeMap::new());
+            cluster
+                .jobs()
+                .filter(|job| !job.claim().is_empty())
+                .for_each(|job| self.charge_owners(job, 1));
+        }
+    }
+
+    fn charge_owners(&mut self, job: &Job, sign: i64) {
         let gpus = sign * i64::from(job.request.gpus);
         add(&mut self.by_user, &job.request.user, gpus);
         add(&mut self.by_tenant, &job.request.tenant, gpus);
@@ -101,15 +120,17 @@ impl Occupancy {
     /// Whether starting the job would put its user or tenant over a limit.
     pub fn over_limit(&self, cluster: &Cluster, job: &Job) -> bool {
         let request = &job.request;
+        if !self.is_limited || request.gpus == 0 {
+            return false;
+        }
         let exceeds = |held: &BTreeMap<String, i64>, name: &str, limit: Option<u32>| {
             limit.is_some_and(|limit| {
                 held.get(name).unwrap_or(&0) + i64::from(request.gpus) > i64::from(limit)
             })
         };
         let tenant_limit = cluster.tenant(&request.tenant).and_then(|tenant| tenant.max_gpus);
-        request.gpus > 0
-            && (exceeds(&self.by_user, &request.user, cluster.rules.max_gpus_per_user)
-                || exceeds(&self.by_tenant, &request.tenant, tenant_limit))
+        exceeds(&self.by_user, &request.user, cluster.rules.max_gpus_per_user)
+            || exceeds(&self.by_tenant, &request.tenant, tenant_limit)
     }
 }
 

@@ -133,17 +133,14 @@ impl<'a> Placement<'a> {
         }
     }
 
+    #[inline(always)]
     fn offer(&self, node: NodeId) -> Offer {
         let used = &self.occupancy.nodes[node.index()];
         let all_cpus = self.cluster.nodes[node.index()].cpus;
         let any_gpu_will_do =
             self.scope.excluded.is_empty() && self.job.request.gpu_memory <= used.least_memory;
-        let (ready_gpus, free_gpus) = if any_gpu_will_do {
-            (used.ready, used.free)
-        } else {
-            let free = self.usable_gpus(node).filter(|&gpu| self.is_unclaimed(gpu));
-            (self.usable_gpus(node).count() as u32, free.count() as u32)
-        };
+        let (ready_gpus, free_gpus) =
+            if any_gpu_will_do { (used.ready, used.free) } else { self.count_gpus(node) };
         Offer {
             node,
             ready_gpus,
@@ -152,6 +149,13 @@ impl<'a> Placement<'a> {
             free_cpus: all_cpus
                 .map_or(u32::MAX, |all| u32::try_from(i64::from(all) - used.cpus).unwrap_or(0)),
         }
+    }
+
+    /// Those that the job could use, and those of them that are free.
+    #[inline(never)]
+    fn count_gpus(&self, node: NodeId) -> (u32, u32) {
+        let free = self.usable_gpus(node).filter(|&gpu| self.is_unclaimed(gpu));
+        (self.usable_gpus(node).count() as u32, free.count() as u32)
     }
 
     fn slot(&self, node: NodeId, gpus: u32, cpus: u32) -> Slot {

@@ -12,38 +12,52 @@ const BEHIND: &str = "queued behind other jobs";
 /// A round costs as much as what changed in it, however long the queue is.
 #[derive(Debug)]
 pub struct Queue<K> {
-    /// One lane per scope, so that a blocked scope is left without visiting its jobs.
-    lanes: BTreeMap<ScopeId, BTreeSet<(K, JobId)>>,
+    /// One per scope, so that a blocked scope is left without visiting its jobs.
+    lanes: Vec<Lane<K>>,
     places: BTreeMap<JobId, (ScopeId, K)>,
+    /// For each node, the last pass in which a waiting job kept later ones off it.
+    kept_in: Vec<u64>,
+    passes: u64,
+}
+
+#[derive(Debug)]
+struct Lane<K> {
+    jobs: BTreeSet<(K, JobId)>,
     /// The jobs whose reason for waiting must be looked at again: newcomers, and those that had a
-    /// reason of their own in the previous round.
+    /// reason of their own in the previous pass.
     unsettled: Vec<JobId>,
+    /// Whether a pass could now come out otherwise than the last one did.
+    stirred: bool,
 }
 
 impl<K> Default for Queue<K> {
     fn default() -> Self {
-        Self { lanes: BTreeMap::new(), places: BTreeMap::new(), unsettled: Vec::new() }
+        Self { lanes: Vec::new(), places: BTreeMap::new(), kept_in: Vec::new(), passes: 0 }
     }
 }
 
 impl<K: Ord + Copy> Queue<K> {
     /// Follows the round's changes. Call it in every round; `key` is asked only of changed jobs.
     pub fn update(&mut self, round: &Round, mut key: impl FnMut(&Job) -> K) {
+        let cluster = round.cluster();
+        self.kept_in.resize(cluster.nodes.len(), 0);
+        self.lanes.resize_with(cluster.scopes.len(), || Lane {
+            jobs: BTreeSet::new(),
+            unsettled: Vec::new(),
+            stirred: true,
+        });
+        round.for_each_stirred_scope(|scope| self.lanes[scope.index()].stirred = true);
         for &id in round.changed_jobs() {
-            if let Some((scope, key)) = self.places.remove(&id)
-                && let Some(lane) = self.lanes.get_mut(&scope)
-            {
-                lane.remove(&(key, id));
+            if let Some((scope, key)) = self.places.remove(&id) {
+                self.lanes[scope.index()].jobs.remove(&(key, id));
             }
-            if let Some(job) = round.cluster().job(id).filter(|job| job.is_waiting()) {
-                let key = key(job);
-                self.lanes.entry(job.scope).or_default().insert((key, id));
+            if let Some(job) = cluster.job(id).filter(|job| job.is_waiting()) {
+                let (key, lane) = (key(job), &mut self.lanes[job.scope.index()]);
+                lane.jobs.insert((key, id));
+                lane.unsettled.push(id);
                 self.places.insert(id, (job.scope, key));
-                self.unsettled.push(id);
             }
         }
-        let places = &self.places;
-        self.unsettled.retain(|id| places.contains_key(id));
     }
 
     /// Starts jobs in order, and says why the others wait.
@@ -52,57 +66,60 @@ impl<K: Ord + Copy> Queue<K> {
     /// nodes of their own do not block each other. A job that no other job's end would make room
     /// for, or whose owner is at a limit, is passed over.
     pub fn start_strictly(&mut self, round: &mut Round, reason: &str) {
-        let cluster = round.cluster();
-        let mut lanes: Vec<_> =
-            self.lanes.values().filter(|lane| !lane.is_empty()).map(BTreeSet::iter).collect();
-        let mut heads: BinaryHeap<_> = lanes
-            .iter_mut()
-            .enumerate()
-            .filter_map(|(lane, jobs)| Some(Reverse((*jobs.next()?, lane))))
-            .collect();
-        let mut kept = vec![false; cluster.nodes().len()];
-        let mut visited = Vec::new();
+        let (cluster, room_was_made) = (round.cluster(), round.has_plans());
+        let Self { lanes, places, kept_in, passes } = self;
+        *passes += 1;
+        let (mut cursors, mut heads, mut unsettled) = (Vec::new(), BinaryHeap::new(), Vec::new());
+        for lane in lanes.iter_mut().filter(|lane| lane.stirred || room_was_made) {
+            lane.stirred = false;
+            unsettled.append(&mut lane.unsettled);
+            let mut jobs = lane.jobs.iter();
+            if let Some(&head) = jobs.next() {
+                heads.push(Reverse((head, cursors.len())));
+                cursors.push((jobs, &mut lane.unsettled));
+            }
+        }
 
+        let mut visited = Vec::new();
         while let Some(Reverse(((_, id), lane))) = heads.pop() {
             let Some(job) = cluster.job(id) else { continue };
             let nodes = &cluster.scope(job).nodes;
-            if nodes.iter().all(|node| kept[node.index()]) {
+            if nodes.iter().all(|node| kept_in[node.index()] == *passes) {
                 continue;
             }
             visited.push(id);
-            match round.place_on(job, |node| !kept[node.index()]) {
+            cursors[lane].1.push(id);
+            match round.place_on(job, |node| kept_in[node.index()] != *passes) {
                 Ok(allocation) => round.propose(Plan::new(reason).start(id, allocation)),
                 Err(NoRoom::Busy) => {
                     round.note(id, NoRoom::Busy.reason());
-                    nodes.iter().for_each(|node| kept[node.index()] = true);
+                    nodes.iter().for_each(|node| kept_in[node.index()] = *passes);
                     continue;
                 }
                 Err(passed_over) => round.note(id, passed_over.reason()),
             }
-            heads.extend(lanes[lane].next().map(|&next| Reverse((next, lane))));
+            heads.extend(cursors[lane].0.next().map(|&next| Reverse((next, lane))));
         }
 
         visited.sort_unstable();
-        for id in self.unsettled.drain(..).filter(|id| visited.binary_search(id).is_err()) {
+        for id in unsettled
+            .into_iter()
+            .filter(|id| visited.binary_search(id).is_err() && places.contains_key(id))
+        {
             round.note(id, BEHIND);
         }
-        self.unsettled = visited;
     }
 
     /// The waiting jobs that come before this one and compete for its nodes, in no order.
     pub fn ahead_of<'a>(&self, cluster: &'a Cluster, job: &Job) -> impl Iterator<Item = &'a Job> {
         let own = self.places.get(&job.id).map(|&(_, key)| (key, job.id));
-        let nodes = &cluster.scope(job).nodes;
-        let competes = move |scope: ScopeId| {
-            cluster.scopes[scope.0 as usize]
-                .nodes
-                .iter()
-                .any(|node| nodes.binary_search(node).is_ok())
-        };
-        self.lanes
-            .iter()
-            .filter(move |&(&scope, _)| competes(scope))
-            .flat_map(move |(_, lane)| lane.iter().take_while(move |&&entry| Some(entry) < own))
+        let scope = cluster.scope(job);
+        let rivals =
+            self.lanes.iter().zip(&cluster.scopes).filter(move |(_, other)| other.overlaps(scope));
+        rivals
+            .flat_map(move |(lane, _)| {
+                lane.jobs.iter().take_while(move |&&entry| Some(entry) < own)
+            })
             .filter_map(|&(_, id)| cluster.job(id))
     }
 

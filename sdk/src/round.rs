@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 
 use crate::occupancy::{Direction, Occupancy};
 use crate::placement::Placement;
-use crate::{Action, Allocation, Cluster, Job, JobId, NoRoom, NodeId, Plan, Rejection, Time};
+use crate::{
+    Action, Allocation, Cluster, Job, JobId, NoRoom, NodeId, Plan, Rejection, ScopeId, Time,
+};
 
 /// The reason that the host holds for each waiting job.
 pub(crate) type Reasons = BTreeMap<JobId, Cow<'static, str>>;
@@ -15,6 +17,26 @@ pub(crate) type Reasons = BTreeMap<JobId, Cow<'static, str>>;
 pub(crate) struct News {
     pub changed: Vec<JobId>,
     pub rejections: Vec<Rejection>,
+    /// Those of the changed jobs.
+    pub scopes: Vec<ScopeId>,
+    /// Whether anything happened that is not about one job.
+    pub is_general: bool,
+}
+
+impl News {
+    pub fn note(&mut self, job: &Job) {
+        self.changed.push(job.id);
+        if !self.scopes.contains(&job.scope) {
+            self.scopes.push(job.scope);
+        }
+    }
+
+    pub fn emptied(mut self) -> Self {
+        self.changed.clear();
+        self.rejections.clear();
+        self.scopes.clear();
+        Self { is_general: false, ..self }
+    }
 }
 
 #[derive(Default)]
@@ -105,7 +127,10 @@ impl<'a> Round<'a> {
     /// Says why a job waits. Repeating a reason is cheap: only changes reach the host.
     pub fn note(&mut self, job: JobId, reason: impl Into<Cow<'static, str>>) {
         let reason = reason.into();
-        if self.reasons.get(&job) != Some(&reason) {
+        // Comparing text is slow in the sandbox, and mostly it is the very same constant.
+        let is_known =
+            |known: &Cow<str>| std::ptr::eq::<str>(&**known, &*reason) || *known == reason;
+        if !self.reasons.get(&job).is_some_and(is_known) {
             self.answer.waiting.push((job, reason.to_string()));
             self.reasons.insert(job, reason);
         }
@@ -119,6 +144,23 @@ impl<'a> Round<'a> {
     /// Stores bytes that later instances can read with [`records::blob`](crate::records::blob).
     pub fn save(&mut self, blob: Vec<u8>) {
         self.answer.blob = Some(blob);
+    }
+
+    pub(crate) fn has_plans(&self) -> bool {
+        !self.answer.plans.is_empty()
+    }
+
+    /// Visits the scopes in which jobs might now be placed otherwise than in the previous round.
+    pub(crate) fn for_each_stirred_scope(&self, mut visit: impl FnMut(ScopeId)) {
+        let islands = &self.cluster.islands;
+        let everywhere = self.news.is_general || self.occupancy.is_limited;
+        for (island, scope) in islands.iter().zip(0..) {
+            if everywhere
+                || self.news.scopes.iter().any(|changed| islands[changed.index()] == *island)
+            {
+                visit(ScopeId(scope));
+            }
+        }
     }
 
     fn suppose(&mut self, actions: &[Action], direction: Direction) {

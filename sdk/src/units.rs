@@ -28,6 +28,13 @@ impl NodeId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ScopeId(pub u32);
 
+impl ScopeId {
+    /// For indexing tables that have a row per scope.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
 /// One GPU of the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GpuId {
