@@ -68,7 +68,8 @@ impl Default for Config {
             policy_timeout: Span::from_secs(5),
             max_gpus_per_user: rules.max_gpus_per_user,
             keep_jobs: HISTORY_KEPT as u32,
-            sample_every: Span::from_secs(2),
+            // NVML takes over 2 ms for each busy GPU.
+            sample_every: Span::from_secs(3),
             // On an H100, PyTorch reached its steady state after 11 s, or 18 s from a cold disk.
             warm_up: Span::from_secs(20),
             // The same card took up to 26 s for 30 GiB.

@@ -1,4 +1,4 @@
-//! The component's exports, in terms of a [`Policy`]. Public only for [`export_policy`].
+//! The component's exports, in terms of a [`Policy`]. Public only for `export_policy!`.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;

@@ -1,5 +1,7 @@
 //! The tests that need only cargo and a C compiler, linked as one program to save time.
 
+#![cfg(test)]
+
 mod containment;
 mod demo;
 mod discovery;

@@ -15,6 +15,7 @@
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -241,4 +242,31 @@ int cuCheckpointProcessGetState(int pid, int *state) {
     int code = unreachable(pid, __func__, &process);
     *state = checkpoint_state(pid) == RUINED ? CHECKPOINTED : checkpoint_state(pid);
     return code;
+}
+
+/* Just enough CUDA for the check's own job, whose one kernel adds 1 to every word of its buffer. */
+static uint32_t word;
+
+int cuInit(void) { return 0; }
+int cuDevicePrimaryCtxRetain(void) { return 0; }
+int cuCtxSetCurrent(void) { return 0; }
+int cuModuleLoadData(void) { return 0; }
+int cuModuleGetFunction(void) { return 0; }
+int cuMemsetD32_v2(void) { return 0; }
+int cuLaunchKernel(void) { word++; return 0; }
+int cuCtxSynchronize(void) { return usleep(2000); }
+int cuMemcpyDtoH_v2(uint32_t *to) { *to = word; return 0; }
+
+int cuDeviceGetUuid_v2(unsigned char *uuid) {
+    const char *text = getenv("CUDA_VISIBLE_DEVICES") + strlen("GPU");
+    for (int byte = 0; byte < 16; byte++, text += 2) sscanf(text += *text == '-', "%2hhx", uuid + byte);
+    return 0;
+}
+
+int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
+    const char *uuid = getenv("CUDA_VISIBLE_DEVICES");
+    FILE *script = open_beside("script", 0, "a");
+    fprintf(script, "own %s %d %zu\nbusy %s %d 90 60\n", uuid, getpid(), 612 + (bytes >> 20), uuid, getpid());
+    *address = 0;
+    return fclose(script);
 }

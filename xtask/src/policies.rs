@@ -76,9 +76,7 @@ fn crates_in(root: &Path, directories: &[&str]) -> Result<Vec<String>> {
 
 /// Returns the directory that holds the core modules.
 fn compile(root: &Path, toolchain: &Toolchain, names: &[String], strip: &str) -> Result<PathBuf> {
-    let target_dir = root
-        .join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
-        .join("policies");
+    let target_dir = crate::target_dir(root).join("policies");
     let mut cargo = toolchain.cargo()?;
     cargo.current_dir(root).args(["build", "--locked", "--profile", "policy", "--target", TARGET]);
     cargo.arg("--target-dir").arg(&target_dir);

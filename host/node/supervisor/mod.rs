@@ -40,6 +40,7 @@ pub fn run() -> Result<()> {
     // `pkill hotberth` or a closed terminal must not take the jobs along.
     SigSet::from_iter([Signal::SIGCHLD, Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM])
         .thread_block()?;
+    close_inherited()?;
     let (mut line, launch) = Line::open()?;
     setsid()?;
     prctl::set_name(c"hotberth-job")?;
@@ -68,6 +69,17 @@ pub fn run() -> Result<()> {
             .and_then(|()| record.sync_data());
     }
     line.send(&Report::Exited(exit));
+    Ok(())
+}
+
+/// Whatever the daemon's own parent left open must not reach another user's job.
+fn close_inherited() -> Result<()> {
+    let entries = fs::read_dir("/proc/self/fd")?.flatten();
+    let open: Vec<i32> =
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    open.into_iter()
+        .filter(|&descriptor| descriptor > 2)
+        .for_each(|descriptor| _ = nix::unistd::close(descriptor));
     Ok(())
 }
 

@@ -1,0 +1,150 @@
+//! The engine and the sandbox: a decision, a swap, and a month of a real cluster.
+
+use std::collections::VecDeque;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use criterion::{Criterion, SamplingMode};
+use hotberth::engine::{Effect, Engine, Policy};
+use hotberth::model::{JobId, Outcome, Request, Rules, Span, Time};
+use hotberth::sandbox::{BUNDLED, Options, Sandbox};
+use hotberth::sim::Layout;
+use nix::sys::resource::{UsageWho, getrusage};
+
+use crate::support::{hotberth, shared, succeeds};
+use crate::with_tail;
+
+const WAITING: usize = 2_048;
+
+/// 128 GPUs, all busy, and a long queue.
+struct Cluster {
+    engine: Engine,
+    running: VecDeque<JobId>,
+    random: fastrand::Rng,
+    submitted: u64,
+}
+
+impl Cluster {
+    fn new(policy: Option<Arc<dyn Policy>>) -> Self {
+        let mut engine =
+            Engine::new(Time(0), Rules::default(), Layout::uniform(16, 8).nodes, Vec::new());
+        policy.into_iter().for_each(|policy| engine.install(policy));
+        let mut cluster = Self {
+            engine,
+            running: VecDeque::new(),
+            random: fastrand::Rng::with_seed(1),
+            submitted: 0,
+        };
+        (0..2).for_each(|_| _ = cluster.turn());
+        cluster
+    }
+
+    /// One job ends and the queue is topped up. Returns how long it takes to decide what follows.
+    fn turn(&mut self) -> Duration {
+        self.engine.advance(self.engine.now() + Span::from_secs(1));
+        self.running
+            .pop_front()
+            .into_iter()
+            .for_each(|job| self.engine.end(job, Outcome::Completed));
+        while self.engine.cluster().jobs.len() < WAITING + self.running.len() {
+            self.submitted += 1;
+            let estimate = Some(Span::from_secs(self.random.u64(1..86_400)));
+            let request = Request {
+                gpus: [1, 1, 2, 4][self.random.usize(..4)],
+                estimate,
+                ..Request::default()
+            };
+            self.engine.submit(JobId(self.submitted), Arc::new(request)).expect("it fits");
+        }
+        let started = Instant::now();
+        self.engine.schedule();
+        let took = started.elapsed();
+        let mut effects = Vec::new();
+        self.engine.drain_effects(&mut effects);
+        for effect in effects {
+            match effect {
+                Effect::Launch { job, .. } => self.running.push_back(job.id),
+                Effect::Ejected(ejection) => panic!("{ejection:?}"),
+                _ => {}
+            }
+        }
+        took
+    }
+}
+
+/// As the daemon runs them, with the wall-clock backstop.
+fn policies() -> Vec<Arc<dyn Policy>> {
+    let sandbox =
+        Sandbox::new(&Options { cache_dir: None, backstop: Some(Duration::from_secs(5)) })
+            .expect("it starts");
+    let load = |&(_, bytes): &(&str, &[u8])| {
+        sandbox.compile(bytes.into()).and_then(|component| component.configure(&[]))
+    };
+    BUNDLED.iter().map(|bundled| load(bundled).expect("it is bundled") as _).collect()
+}
+
+/// The native fallback is the peer: it needs no sandbox, and walks the whole queue.
+pub fn decision(criterion: &mut Criterion) {
+    for policy in policies().into_iter().map(Some).chain([None]) {
+        let mut cluster = Cluster::new(policy);
+        with_tail(criterion, &format!("decision/{}", cluster.engine.identity().name), || {
+            cluster.turn()
+        });
+    }
+}
+
+/// The pause is the part of a swap that happens on the scheduling thread.
+pub fn swap(criterion: &mut Criterion) {
+    let mut policies = policies().into_iter().cycle();
+    let mut cluster = Cluster::new(policies.next());
+    let mut swap = || {
+        let started = Instant::now();
+        let briefing = cluster.engine.begin_swap();
+        let briefed = started.elapsed();
+        let rehearsal = briefing.rehearse(policies.next().expect("they go round"));
+        let rehearsed = started.elapsed() - briefed;
+        cluster.turn();
+        let resumed = Instant::now();
+        cluster.engine.finish_swap(rehearsal).expect("the policy is sound");
+        (briefed + resumed.elapsed(), rehearsed)
+    };
+    with_tail(criterion, "swap/pause", || swap().0);
+    with_tail(criterion, "swap/warm-up", || swap().1);
+}
+
+/// The whole command, from reading the trace to printing. The peer only checks the schedule.
+pub fn venus(criterion: &mut Criterion) {
+    let runs = tempfile::NamedTempFile::new().expect("there is a temporary directory");
+    let inputs =
+        || [shared("data/venus-sept/jobs.csv"), shared("data/venus-sept/partitioned.toml")];
+    let sim = |flags: &str| {
+        let ([trace, cluster], mut command) =
+            (inputs(), hotberth(format!("sim --json --policy {flags}").split(' ')));
+        command.arg("--trace").arg(trace).arg("--cluster").arg(cluster);
+        command
+    };
+    let mut group = criterion.benchmark_group("venus");
+    group
+        .sample_size(20)
+        .sampling_mode(SamplingMode::Flat)
+        .measurement_time(Duration::from_secs(15));
+    let mut has_run = false;
+    for (name, flags) in [("fifo", "fifo"), ("sjf", "sjf --oracle")] {
+        group.bench_function(name, |bencher| {
+            bencher.iter(|| has_run = !succeeds(&mut sim(flags)).is_empty())
+        });
+    }
+    if has_run {
+        let peak_kib = getrusage(UsageWho::RUSAGE_CHILDREN).expect("the kernel counts").max_rss();
+        println!("venus: peak memory {:.0} MB\n", peak_kib as f64 * 1_024.0 / 1e6);
+    }
+    group.bench_function("audit.py", |bencher| {
+        succeeds(sim("fifo").arg("--runs-out").arg(runs.path()));
+        bencher.iter(|| {
+            succeeds(
+                Command::new("python3").arg(shared("audit.py")).args(inputs()).arg(runs.path()),
+            )
+        });
+    });
+}

@@ -1,0 +1,18 @@
+//! The tests that need more than cargo: public data, root, or PyTorch. `.ci/run` provides those, and
+//! each test fails without them.
+
+#![cfg(test)]
+
+mod data {
+    mod recordings;
+    mod venus;
+}
+mod pytorch;
+mod root {
+    mod namespace;
+    mod resources;
+    mod users;
+}
+#[doc(hidden)]
+#[path = "../support/mod.rs"]
+pub mod support;

@@ -1,0 +1,80 @@
+//! A real two-process torchrun job, and the check for real GPUs run against the stub.
+
+use std::process::Command;
+
+use hotberth::api::State;
+
+use crate::support::{
+    Daemon, PROGRAM, Stub, assert_contains, component, process_state, repository, succeeds, until,
+};
+
+#[test]
+fn torchrun_is_preempted_resumes_from_its_checkpoint_and_leaves_nothing_behind() {
+    let torchrun = std::env::var_os("TORCHRUN").expect("set TORCHRUN to the path of torchrun");
+    let mut results = Vec::new();
+    for signal in [None, Some("TERM"), Some("USR1")] {
+        let daemon = Daemon::with_virtual_gpus(2, &Daemon::preemptive());
+        let flags = format!(
+            "submit --gpus 2 --interrupt checkpoint --grace 5m --signal {} --",
+            signal.unwrap_or("TERM")
+        );
+        let mut submit = daemon.cli(&flags);
+        submit.arg(&torchrun).arg("--nproc-per-node=2").arg(repository("examples/resumable.py"));
+        succeeds(submit.args([
+            "--steps",
+            "400",
+            "--pause",
+            if signal.is_some() { "0.02" } else { "0" },
+        ]));
+        if signal.is_some() {
+            until("it trains", || {
+                daemon.job(1).state.has_ended() || daemon.run("logs 1").contains("step 20")
+            });
+            let is_its = |process: &procfs::process::Process| {
+                process.cwd().is_ok_and(|cwd| cwd == daemon.path("").canonicalize().unwrap())
+            };
+            let pids = procfs::process::all_processes()
+                .unwrap()
+                .flatten()
+                .filter(is_its)
+                .map(|process| process.pid as u32);
+            let pids: Vec<u32> = pids.filter(|&pid| pid != daemon.pid()).collect();
+            assert!(pids.len() >= 3, "{}", daemon.run("logs 1"));
+            daemon.await_state(daemon.submit("--urgent", "gate go"), State::Running);
+            assert!(pids.into_iter().all(|pid| process_state(pid).is_none()));
+            daemon.open_gate("go");
+        }
+        assert_eq!(
+            daemon.await_state(1, State::Completed).preemptions,
+            u32::from(signal.is_some())
+        );
+        let log = daemon.run("logs 1");
+        let after =
+            |words: &str| log.lines().find_map(|line| line.strip_prefix(words)).map(String::from);
+        assert_eq!(
+            (after("resumed at step ").is_some(), after("resumed at step ")),
+            (signal.is_some(), after("saved at step ")),
+            "{log}"
+        );
+        results.push(after("final loss ").unwrap());
+    }
+    assert!(results.iter().all(|loss| *loss == results[0]), "{results:?}");
+}
+
+#[test]
+fn the_gpu_check_passes_on_the_stub() {
+    let directory = tempfile::tempdir().unwrap();
+    let stub = Stub::install(
+        directory.path(),
+        "gpu GPU-3f6c1a52-9b0e-7d41-c8a3-5e2f90b7d614 0 81559 480 -",
+    );
+    let mut check = Command::new("python3");
+    check.arg(repository("xtask/gpu-check/check.py")).args([
+        "--hotberth",
+        PROGRAM,
+        "--policy",
+        &component("pushy"),
+        "--no-pytorch",
+    ]);
+    assert_contains(&succeeds(check.env("LD_LIBRARY_PATH", stub.0)), "6 passed, 0 failed");
+}

@@ -1,0 +1,62 @@
+//! A disk that is really full, and a real cgroup.
+
+use std::fs::{self, File};
+use std::io::Write;
+
+use hotberth::api::State;
+
+use super::namespace::{self, inside};
+use crate::support::{Daemon, assert_contains, fails, process_state, until};
+
+#[test]
+fn a_full_disk_fails_new_requests_and_loses_nothing_acknowledged() {
+    let mut daemon = Daemon::prepare("virtual_gpus = 2");
+    namespace::start(&mut daemon, "mount -t tmpfs -o size=4m,mode=755 none state");
+    let (ends, hog) =
+        (daemon.submit("", "echo > a; gate go; exit 7"), daemon.submit("", "echo > b; gate never"));
+    let queued = daemon.submit("", "echo ran >> starts");
+    ["a", "b"].into_iter().for_each(|file| _ = daemon.await_line(file));
+
+    let filler = inside(&daemon, "state/filler");
+    let mut file = File::create(&filler).unwrap();
+    while file.write_all(&[1; 4_096]).is_ok() {}
+    drop(file);
+    fails(
+        &mut daemon.submission("", "true"),
+        "the job was not accepted, because it cannot be stored (database or disk is full",
+    );
+    fails(&mut daemon.cli("policy use sjf"), "No space left on device");
+    daemon.open_gate("go");
+    fails(&mut daemon.cli(&format!("wait {ends}")), "exited with code 7");
+    assert_contains(&daemon.job(queued).reason.unwrap(), "its launch waits");
+    fails(
+        &mut daemon.cli(&format!("cancel {hog}")),
+        "is cancelled, but a crash of the daemon could undo that",
+    );
+    daemon.await_state(hog, State::Cancelled);
+
+    fs::remove_file(filler).unwrap();
+    daemon.await_state(queued, State::Completed);
+    assert_eq!((daemon.read("starts").as_str(), daemon.job(ends).exit_code), ("ran\n", Some(7)));
+    assert_eq!(daemon.await_state(daemon.submit("", "true"), State::Completed).id.0, queued + 1);
+}
+
+#[test]
+fn a_cgroup_ends_the_whole_job_even_if_its_supervisor_is_killed() {
+    let mut daemon = Daemon::prepare("virtual_gpus = 1\ncgroup = 'cgroup'");
+    namespace::start(&mut daemon, "mkdir cgroup; mount -t cgroup2 none cgroup");
+    let escape = "(setsid sh -c 'echo $$ > pid; while [ -e config.toml ]; do sleep 0.1; done' &)";
+    let job = daemon.submit(
+        "",
+        &format!(
+            "grep ^0:: /proc/self/cgroup > member; {escape}; gate go; kill -KILL $PPID; gate never"
+        ),
+    );
+    let (escaped, member) = (daemon.await_pid("pid"), daemon.await_line("member"));
+    let cgroup = inside(&daemon, &format!("cgroup/{}", member.rsplit('/').next().unwrap()));
+    assert!(member.contains("/hotberth-") && cgroup.exists());
+    daemon.open_gate("go");
+    daemon.await_state(job, State::Failed);
+    until("the escaped process is gone", || process_state(escaped).is_none());
+    assert!(!cgroup.exists());
+}

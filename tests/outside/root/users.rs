@@ -1,0 +1,184 @@
+//! Several real Unix users, whose accounts exist only in the daemon's mount namespace.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use hotberth::api::State;
+
+use super::namespace;
+use crate::support::{Daemon, PROGRAM, assert_contains, fails, succeeds};
+
+const OWNER: u32 = 61_001;
+const OTHER: u32 = 61_002;
+const ADMIN: u32 = 61_003;
+const LAB: u32 = 61_100;
+
+/// With a copy of the program that everyone can run, and a home for each user.
+fn prepare(config: &str) -> Daemon {
+    assert!(nix::unistd::geteuid().is_root(), "this test must be run as root");
+    let daemon = Daemon::prepare(config);
+    fs::set_permissions(daemon.path(""), Permissions::from_mode(0o755)).unwrap();
+    fs::remove_file(daemon.path("state/code")).unwrap();
+    succeeds(Command::new("install").arg(PROGRAM).arg(daemon.path("hotberth")));
+    for user in [OWNER, OTHER, ADMIN] {
+        fs::create_dir(daemon.path(&user.to_string())).unwrap();
+        chown(daemon.path(&user.to_string()), Some(user), Some(user)).unwrap();
+    }
+    daemon
+}
+
+fn root_daemon() -> Daemon {
+    let mut daemon = prepare("virtual_gpus = 2\nadmins = ['@staff']\nurgent_users = ['owner']");
+    let users = [("owner", OWNER), ("other", OTHER), ("admin", ADMIN)];
+    daemon.write(
+        "passwd",
+        users.map(|(name, id)| format!("{name}:x:{id}:{id}::/:/bin/sh\n")).concat(),
+    );
+    daemon.write("group", format!("lab:x:{LAB}:owner\nstaff:x:61101:admin\n"));
+    namespace::start(&mut daemon, "mount --bind passwd /etc/passwd; mount --bind group /etc/group");
+    daemon
+}
+
+fn run_as(daemon: &Daemon, user: u32, arguments: &str) -> Command {
+    let (mut command, home) =
+        (Command::new(daemon.path("hotberth")), daemon.path(&user.to_string()));
+    command.args(arguments.split(' ')).uid(user).gid(user).current_dir(&home).env_clear();
+    command
+        .env("HOTBERTH_SOCKET", daemon.path("socket"))
+        .env("PATH", "/usr/bin:/bin")
+        .env("HOME", home);
+    command
+}
+
+#[test]
+fn a_job_runs_as_its_submitter_with_their_groups() {
+    let daemon = root_daemon();
+    let script = r#"id -u; id -G; touch made "$HOTBERTH_CHECKPOINT_DIR/made"; ls /proc/self/fd; kill -0 $PPID 2> /dev/null || echo barred"#;
+    succeeds(run_as(&daemon, OWNER, "submit -- sh -c").arg(script));
+    assert_eq!(daemon.await_state(1, State::Completed).request.user, "owner");
+    assert_eq!(
+        succeeds(&mut run_as(&daemon, OWNER, "logs 1")),
+        format!("{OWNER}\n{OWNER} {LAB}\n0\n1\n2\n3\nbarred")
+    );
+    assert_eq!(
+        [format!("{OWNER}/made"), "state/checkpoints/1/made".into()].map(|file| daemon
+            .path(&file)
+            .metadata()
+            .unwrap()
+            .uid()),
+        [OWNER; 2]
+    );
+    for private in ["hotberth.db", "hotberth.db-wal", "logs/1.log", "checkpoints/1/made"] {
+        fails(
+            Command::new("cat")
+                .arg(daemon.path("state").join(private))
+                .uid(OTHER)
+                .gid(OTHER)
+                .env("LC_ALL", "C"),
+            "Permission denied",
+        );
+    }
+}
+
+#[test]
+fn only_the_owner_or_an_admin_may_touch_a_job() {
+    let daemon = root_daemon();
+    for _ in 0..2 {
+        succeeds(run_as(&daemon, OWNER, "submit -- sleep 4242").env("TOKEN", "hunter2"));
+    }
+    for forbidden in ["cancel 1", "logs 1", "logs -f 1", "show 1 --environment"] {
+        fails(
+            &mut run_as(&daemon, OTHER, forbidden),
+            "job 1 is another user's, and only its owner or an admin may",
+        );
+    }
+    for public in ["jobs --json", "show 1 --json", "why 1 --json", "gpus --json"] {
+        let shown = succeeds(&mut run_as(&daemon, OTHER, public));
+        assert!(!shown.contains("hunter2") && !shown.contains("\"4242\""), "{shown}");
+    }
+    assert_eq!(daemon.job(1).state, State::Running);
+    for (user, job) in [(OWNER, 1), (ADMIN, 2)] {
+        assert_contains(
+            &succeeds(&mut run_as(&daemon, user, &format!("show {job} --environment"))),
+            "TOKEN=hunter2",
+        );
+        succeeds(&mut run_as(&daemon, user, &format!("cancel {job}")));
+        daemon.await_state(job, State::Cancelled);
+    }
+    fails(&mut run_as(&daemon, OTHER, "logs 1"), "another user's");
+}
+
+#[test]
+fn only_an_admin_may_change_the_policy_and_only_listed_users_are_urgent() {
+    let daemon = root_daemon();
+    for command in ["policy use sjf", "policy rollback", "gpus --ignore 0"] {
+        fails(&mut run_as(&daemon, OWNER, command), "only an admin may");
+        succeeds(&mut run_as(&daemon, ADMIN, command));
+    }
+    assert_eq!(daemon.status().changes, 2);
+    fails(&mut run_as(&daemon, OTHER, "submit --urgent -- true"), "you may not submit urgent jobs");
+    [OWNER, ADMIN]
+        .into_iter()
+        .for_each(|user| _ = succeeds(&mut run_as(&daemon, user, "submit --urgent -- true")));
+}
+
+#[test]
+fn a_users_paths_are_opened_with_that_users_rights() {
+    let daemon = root_daemon();
+    daemon.write("precious", "untouched");
+    symlink(daemon.path("precious"), daemon.path(&format!("{OWNER}/link"))).unwrap();
+    symlink(daemon.path("planted"), daemon.path(&format!("{OWNER}/dangling"))).unwrap();
+    for (log, job) in [("link", 1), ("dangling", 2), ("../state/hotberth.db", 3)] {
+        succeeds(&mut run_as(&daemon, OWNER, &format!("submit --log {log} -- echo overwritten")));
+        assert_contains(
+            &daemon.await_state(job, State::Failed).reason.unwrap(),
+            "Permission denied",
+        );
+    }
+    assert_eq!(
+        (daemon.read("precious").as_str(), daemon.path("planted").exists()),
+        ("untouched", false)
+    );
+    fails(&mut run_as(&daemon, OWNER, "logs 3"), "Permission denied");
+
+    succeeds(&mut run_as(&daemon, OWNER, "submit --log fine -- echo written"));
+    daemon.await_state(4, State::Completed);
+    assert_eq!(daemon.path(&format!("{OWNER}/fine")).metadata().unwrap().uid(), OWNER);
+
+    succeeds(&mut run_as(&daemon, OWNER, "submit --gpus 2 -- sleep 4242"));
+    succeeds(&mut run_as(&daemon, OWNER, "submit -- true"));
+    chown(daemon.path(&OWNER.to_string()), Some(OTHER), None).unwrap();
+    fs::set_permissions(daemon.path(&OWNER.to_string()), Permissions::from_mode(0o700)).unwrap();
+    daemon.run("cancel 5");
+    assert_contains(
+        &daemon.await_state(6, State::Failed).reason.unwrap(),
+        "cannot enter the directory",
+    );
+}
+
+#[test]
+fn a_policy_directory_that_another_user_owns_is_refused() {
+    let daemon = prepare("virtual_gpus = 1");
+    chown(daemon.path("policies"), Some(OTHER), None).unwrap();
+    fails(&mut daemon.daemon_command(), &format!("belongs to user {OTHER}"));
+}
+
+#[test]
+fn a_daemon_that_is_not_root_uses_its_users_home_and_serves_nobody_else() {
+    let mut daemon = prepare("");
+    let socket = daemon.path(&format!("{OWNER}/.local/state/hotberth/hotberth.sock"));
+    symlink(&socket, daemon.path("socket")).unwrap();
+    let by_default = |daemon: &Daemon, arguments| {
+        let mut command = run_as(daemon, OWNER, arguments);
+        command.env_remove("HOTBERTH_SOCKET");
+        command
+    };
+    daemon.start_with(by_default(&daemon, "daemon --virtual-gpus 1"));
+    succeeds(&mut by_default(&daemon, "submit -- true"));
+    succeeds(&mut by_default(&daemon, "wait 1"));
+    fails(&mut run_as(&daemon, OTHER, "jobs"), "Permission denied");
+    // Root gets past the file's permissions.
+    fails(&mut daemon.cli("submit -- true"), &format!("this daemon serves only user {OWNER}"));
+}
