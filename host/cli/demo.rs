@@ -204,10 +204,16 @@ fn catch_interrupts() -> Result<Arc<AtomicBool>> {
 fn compare() -> Result<String> {
     let sandbox = Sandbox::new(&sandbox::Options::default())?;
     let (jobs, layout) = (sim::sample_trace(TRACE_JOBS, 1), Layout::uniform(4, 8));
+    let input = sim::Input {
+        jobs: &jobs,
+        history: &[],
+        layout: &layout,
+        options: &sim::Options::default(),
+    };
     let time = |seconds| Span::from_secs_f64(seconds).unwrap_or_default().to_string();
     let rows = BUNDLED.iter().map(|&(name, bytes)| {
         let policy = sandbox.compile(bytes.into())?.configure(&[])?;
-        let metrics = sim::simulate(&jobs, &layout, policy, sim::Options::default())?.metrics();
+        let metrics = sim::simulate(input, policy, |_| {})?.metrics();
         Ok([
             name.into(),
             time(metrics.mean_jct_s),

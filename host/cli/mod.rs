@@ -3,6 +3,7 @@
 mod cancel;
 mod daemon;
 mod demo;
+mod experiment;
 mod gpus;
 mod jobs;
 mod logs;
@@ -13,6 +14,7 @@ mod sim;
 mod submit;
 mod wait;
 mod why;
+mod workload;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;

@@ -2,6 +2,7 @@
 
 mod layout;
 mod metrics;
+mod pairs;
 mod sample;
 mod scenario;
 mod story;
@@ -16,11 +17,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 pub use layout::Layout;
 pub use metrics::Metrics;
+pub use pairs::{PairSpeeds, Unmeasured};
 pub use sample::sample_trace;
 pub use scenario::Scenario;
 pub use trace::{Assumptions, Format, Trace, TraceJob, Truth};
-pub use world::Costs;
-use world::{Life, World};
+use world::World;
+pub use world::{Costs, Life, Run};
 
 use crate::engine::{Effect, Ejection, Policy, Refusal};
 use crate::model::{Rules, Time};
@@ -29,30 +31,43 @@ use crate::model::{Rules, Time};
 /// simulation gives up on it.
 const MAX_IDLE_WAKES: u32 = 2_000_000;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Options {
     pub rules: Rules,
     pub costs: Costs,
+    pub pairs: PairSpeeds,
     /// Whether to time decisions with the wall clock.
     pub timing: bool,
 }
 
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    /// In order of submission.
+    pub jobs: &'a [TraceJob],
+    /// Jobs that finished before the run.
+    pub history: &'a [TraceJob],
+    pub layout: &'a Layout,
+    pub options: &'a Options,
+}
+
 /// What a finished simulation did.
 pub struct Schedule<'a> {
-    layout: &'a Layout,
-    lives: Vec<Life<'a>>,
+    pub layout: &'a Layout,
+    /// In order of submission.
+    pub lives: Vec<Life<'a>>,
     /// Jobs that could never run on this cluster.
     pub skipped: Vec<(&'a TraceJob, Refusal)>,
     decision_times: Vec<Duration>,
 }
 
 /// Fails if the policy is ejected, rather than report the fallback's figures under its name.
-pub fn simulate<'a>(
-    jobs: &'a [TraceJob],
-    layout: &'a Layout,
+/// `progress` is told now and then how many jobs are done with.
+pub fn simulate(
+    input: Input<'_>,
     policy: Arc<dyn Policy>,
-    options: Options,
-) -> Result<Schedule<'a>> {
+    mut progress: impl FnMut(usize),
+) -> Result<Schedule<'_>> {
+    let Input { jobs, layout, options, .. } = input;
     let start = jobs.first().map_or(Time(0), |job| job.submit);
     let mut world = World::new(start, layout, options.rules, options.costs);
     world.engine.install(policy);
@@ -74,6 +89,7 @@ pub fn simulate<'a>(
         idle_wakes = if turn == Some(now) { 0 } else { idle_wakes + 1 };
 
         world.advance(now);
+        progress(skipped.len() + world.lives.len() - world.engine.cluster().jobs.len());
         while let Some(job) = arrivals.next_if(|job| job.submit == now) {
             skipped.extend(world.submit(job).err().map(|refusal| (job, refusal)));
         }

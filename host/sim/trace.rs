@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::pairs::benchmark_key;
 use super::table::{Column, Row, Table};
 use crate::model::{DEFAULT_TENANT, Interrupt, Mib, Request, Span, Time};
 use crate::text::closest;
@@ -76,6 +77,11 @@ pub struct Truth {
     pub checkpoint: Option<Span>,
     pub resume: Option<Span>,
     pub gpu_percent: Option<f64>,
+    pub memory_percent: Option<f64>,
+    /// What it really uses on each GPU.
+    pub gpu_memory: Option<Mib>,
+    /// The benchmark that it runs, as [`benchmark_key`](super::pairs::benchmark_key) spells it.
+    pub benchmark: Option<String>,
     pub best_cpus: Option<f64>,
 }
 
@@ -83,6 +89,8 @@ pub struct Truth {
 pub struct Trace {
     /// In order of submission, ties in row order.
     pub jobs: Vec<TraceJob>,
+    /// How many jobs of the file are left out, for each reason.
+    pub skipped: BTreeMap<String, usize>,
     pub warnings: Vec<String>,
 }
 
@@ -108,7 +116,7 @@ impl Trace {
             Format::Hotberth
         });
         let layout = Layout::new(&table, format)?;
-        let mut trace = Self { jobs: Vec::new(), warnings: warnings(&table, format) };
+        let mut trace = Self { warnings: warnings(&table, format), ..Self::default() };
         let mut lines = HashMap::new();
         while let Some(row) = table.next_row()? {
             let job = layout.job(&row, assume)?;
@@ -150,6 +158,8 @@ struct Layout {
     required: Vec<Column>,
     optional: [Option<Column>; OPTIONAL.len()],
     attributes: Vec<(String, Column)>,
+    secrets: [Option<Column>; 2],
+    benchmark: [Option<Column>; 4],
 }
 
 impl Layout {
@@ -179,6 +189,8 @@ impl Layout {
             required: required.into_iter().collect::<Result<_>>()?,
             optional: OPTIONAL.map(|name| table.column(theirs(name))),
             attributes: attributes.collect(),
+            secrets: ["gmem_util", "gmem"].map(|name| table.column(name)),
+            benchmark: ["model", "dataset", "batchsize", "amp"].map(|name| table.column(name)),
         })
     }
 
@@ -208,6 +220,9 @@ impl Layout {
             checkpoint: row.seconds(checkpoint)?,
             resume: row.seconds(resume)?,
             gpu_percent: row.percent(util)?,
+            memory_percent: row.percent(self.secrets[0])?,
+            gpu_memory: row.amount(self.secrets[1])?.map(|mib| Mib(mib.ceil() as u64)),
+            benchmark: benchmark_key(self.benchmark.map(|column| row.text(column))),
             best_cpus: row.amount(best_cpus)?,
         };
         let gpus = row.required(gpus, row.whole(Some(gpus))?)?;

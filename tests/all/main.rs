@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod comparing;
 mod containment;
 mod demo;
 mod discovery;
@@ -18,4 +19,5 @@ mod simulator;
 #[path = "../support/mod.rs"]
 pub mod support;
 mod swapping;
+mod traces;
 mod wasi;

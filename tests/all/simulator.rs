@@ -56,6 +56,7 @@ fn the_metrics_are_as_defined() {
         "policy": "fifo", "jobs": 3, "finished": 2, "skipped": 1, "mean_jct_s": 35.0, "mean_wait_s": 15.0,
         "p999_wait_s": 29.97, "mean_delay_s": 15.0, "makespan_s": 40.0, "preemptions": 0, "job_sharing_loss": 0.5,
         "tenant_unfairness": 0.5, "gpu_utilization": 0.6, "oracle": false,
+        "skipped_by_reason": {"the job asks for 2 GPUs but its eligible nodes have 1 in all; ask for 1 or fewer": 1},
     });
     assert_eq!(metrics, expected);
 
@@ -68,10 +69,7 @@ fn the_metrics_are_as_defined() {
     assert_eq!((&metrics["mean_jct_s"], &metrics["oracle"]), (&json!(25.0), &json!(true)));
     assert!(metrics["decide_p99_us"].is_f64());
     let warnings = simulation.command("--policy fifo").output().unwrap().stderr;
-    assert_contains(
-        &String::from_utf8_lossy(&warnings),
-        "job `huge` is skipped: the job asks for 2 GPUs",
-    );
+    assert_contains(&String::from_utf8_lossy(&warnings), "1 job skipped: the job asks for 2 GPUs");
 }
 
 #[test]

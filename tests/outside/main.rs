@@ -5,6 +5,7 @@
 
 mod data {
     mod recordings;
+    mod traces;
     mod venus;
 }
 mod pytorch;

@@ -1,0 +1,1 @@
+//! `hotberth compare` and `hotberth tune`
