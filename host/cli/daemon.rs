@@ -19,7 +19,7 @@ pub struct Options {
     /// Where to listen [default: /run/hotberth/hotberth.sock for root, else ~/.local/state/hotberth/hotberth.sock]
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
-    /// The policy to begin with: a name, or the path of a .wasm file [default: fifo]
+    /// The policy to begin with: a name, or the path of a .wasm file [default: backfill]
     #[arg(long)]
     policy: Option<String>,
     /// A parameter for that policy

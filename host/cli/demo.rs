@@ -26,6 +26,7 @@ const JOB: &str = r#"echo "job $HOTBERTH_JOB_ID sees $CUDA_VISIBLE_DEVICES"; sle
 const FOR_REAL: &str = "
 Everything above has been cleaned up. To do the same for real:
 
+    mkdir -m 755 policies
     hotberth daemon --policy-dir policies &       # add --virtual-gpus 2 if there is no GPU
     hotberth submit --gpus 1 --time 2h -- python train.py
     hotberth jobs
@@ -102,7 +103,7 @@ impl Stage {
         let client = Client::new(&socket)?;
         let mut command = crate::node::own_program();
         command.args(
-            "daemon --virtual-gpus 2 --state-dir state --socket socket --policy-dir policies"
+            "daemon --virtual-gpus 2 --policy fifo --state-dir state --socket socket --policy-dir policies"
                 .split(' '),
         );
         // Out of reach of Ctrl-C, so that it is still there to cancel its jobs.

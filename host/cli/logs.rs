@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use nix::sys::stat::fstat;
 
 use super::Connection;
 use super::wait::across_restarts;
@@ -63,6 +64,11 @@ fn read_file(path: &Path, offset: u64) -> Result<Vec<u8>> {
         metadata => ensure!(metadata?.is_file(), "it is not a regular file"),
     }
     let mut file = File::open(path)?;
+    let (log, output) = (fstat(&file)?, fstat(std::io::stdout())?);
+    ensure!(
+        (log.st_dev, log.st_ino) != (output.st_dev, output.st_ino),
+        "it is also where this output goes"
+    );
     file.seek(SeekFrom::Start(offset))?;
     file.take(CHUNK_BYTES).read_to_end(&mut chunk)?;
     Ok(chunk)

@@ -12,6 +12,8 @@ use crate::node::cuda;
 use crate::node::device::{Device, Kind};
 use crate::node::nvml::Driver;
 
+/// Without persistence mode, the driver takes seconds to wake each card.
+const DISCOVERY_TIME: Duration = Duration::from_secs(90);
 const PROBE_TIME: Duration = Duration::from_secs(10);
 
 pub struct Machine {
@@ -19,7 +21,7 @@ pub struct Machine {
     pub driver: Option<Driver>,
     pub devices: Vec<Device>,
     pub cgroup: Option<Cgroup>,
-    can_freeze: bool,
+    pub can_freeze: bool,
 }
 
 impl Machine {
@@ -36,8 +38,15 @@ impl Machine {
                 can_freeze: false,
             });
         }
-        let driver = Driver::load(&config.nvml_library)?;
-        let devices = driver.discover()?;
+        let ((answer, answered), library) =
+            (std::sync::mpsc::channel(), config.nvml_library.clone());
+        std::thread::spawn(move || {
+            _ = answer
+                .send(Driver::load(&library).and_then(|driver| Ok((driver.discover()?, driver))))
+        });
+        let (devices, driver) = answered
+            .recv_timeout(DISCOVERY_TIME)
+            .context("the NVIDIA driver does not answer; check `nvidia-smi`")??;
         let can_freeze =
             devices.iter().any(|device| device.kind == Kind::Gpu && device.memory.is_some())
                 && has_checkpoint_calls(config);

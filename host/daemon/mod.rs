@@ -21,6 +21,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use config::Config;
 use library::{Library, Loaded};
 use machine::Machine;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::stat::{Mode, umask};
 use scheduler::{Parts, Scheduler};
 use state_dir::StateDir;
 use store::{Appointment, Store};
@@ -28,16 +30,29 @@ use swapper::Swapper;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::engine::Policy;
+use crate::model::Interrupt;
 use crate::node::socket;
 use crate::sandbox::{self, Sandbox, Setting};
 use crate::text::count;
 
-const DEFAULT_POLICY: &str = "fifo";
+const DEFAULT_POLICY: &str = "backfill";
 
 /// Returns on SIGINT or SIGTERM. `settings` go to the configured policy.
-pub fn run(config: Config, settings: Vec<Setting>) -> Result<()> {
+pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
     config.check()?;
+    prepare_process();
     let machine = Machine::discover(&config)?;
+    for tenant in config
+        .tenants
+        .iter_mut()
+        .filter(|tenant| tenant.interrupt == Interrupt::Freeze && !machine.can_freeze)
+    {
+        tracing::warn!(
+            "jobs cannot be frozen here, so those of tenant `{}` are not interrupted unless they say so",
+            tenant.name
+        );
+        tenant.interrupt = Interrupt::Never;
+    }
     let socket_path = config.socket.clone().map_or_else(crate::paths::own_socket, Ok)?;
     let state = Arc::new(StateDir::open(
         &config.state_dir.clone().map_or_else(crate::paths::state_dir, Ok)?,
@@ -113,6 +128,15 @@ pub fn run(config: Config, settings: Vec<Setting>) -> Result<()> {
     })
 }
 
+fn prepare_process() {
+    // What is private says so itself, and users must get to the socket and their checkpoints.
+    umask(Mode::from_bits_truncate(0o022));
+    // Each running job and each waiting client takes a descriptor or two.
+    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(1 << 20), most);
+    }
+}
+
 /// The stored policies if they still load, since an admin chose them later than any flag.
 fn choose_policies(
     library: &Library,
@@ -135,6 +159,14 @@ fn choose_policies(
     let Some(active) = policies.first() else {
         return Ok((vec![configured()?], refusal));
     };
+    if let Some(path) = &active.path
+        && fs::read(path).is_ok_and(|bytes| sandbox::content_hash(&bytes) != active.identity().hash)
+    {
+        tracing::warn!(
+            "{} differs from the active policy; to load it, run `hotberth policy use {0}`",
+            path.display()
+        );
+    }
     if is_asked_for
         && !configured().is_ok_and(|configured| configured.identity() == active.identity())
     {

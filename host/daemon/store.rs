@@ -105,7 +105,7 @@ impl Store {
         }
         connection.execute_batch(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;
-             PRAGMA secure_delete = FAST; PRAGMA journal_size_limit = 8388608;",
+             PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 8388608;",
         )?;
         if found.1 == 0 {
             let transaction = connection.transaction()?;

@@ -127,8 +127,10 @@ impl Engine {
     fn act_on(&mut self, decision: Decision) -> Result<(), Fault> {
         let identity = self.identity().clone();
         if let Some(blob) = decision.blob {
-            self.records_mut().blobs.insert(identity.name.clone(), blob.into());
-            self.effects.push(Effect::Saved(identity.name.clone()));
+            self.save_blob(&identity.name, blob);
+        }
+        if decision.train {
+            self.begin_training();
         }
         let rejections = self.carry_out(&identity, decision.plans);
         self.active.as_mut().map_or(Ok(()), |active| active.judge(rejections))

@@ -4,8 +4,11 @@ use std::sync::Arc;
 
 use super::{Effect, Engine, Entry, Refusal};
 use crate::model::{
-    Event, Job, JobId, Outcome, PastJob, Phase, Profile, Request, Status, Tenant, Time,
+    Event, Job, JobId, Outcome, PastJob, Phase, Profile, Request, Span, Status, Tenant, Time,
 };
+
+/// The least time between a stop that failed and the next try.
+const RETRY_STOP: Span = Span::from_secs(10);
 
 /// How a job came to hold nothing although it has not ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,7 +103,7 @@ impl Engine {
         self.update(id, |status| {
             status.phase = Phase::Running;
             status.since = now;
-            status.stoppable_from = now + min_run;
+            status.stoppable_from = now + min_run.max(RETRY_STOP);
         });
     }
 

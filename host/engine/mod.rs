@@ -16,6 +16,7 @@ mod records;
 mod tenure;
 #[cfg(test)]
 mod tests;
+mod training;
 mod validator;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,6 +30,7 @@ pub use plans::Warrant;
 pub use policy::{Call, Ejection, Fault, FaultKind, Identity, Instance, Policy};
 pub use records::{HISTORY_KEPT, Records};
 pub use tenure::{Briefing, Understudy};
+pub use training::{Learnt, Lesson};
 
 use crate::model::{
     Event, Gpu, GpuId, Job, JobId, Node, PastJob, Rejection, Rules, StopMode, Tenant, Time,
@@ -56,6 +58,8 @@ pub enum Effect {
     Ejected(Box<Ejection>),
     /// The policy of this name has replaced its blob.
     Saved(String),
+    /// Run this off the scheduling thread, and answer with `trained`.
+    Train(Lesson),
 }
 
 pub struct Engine {
@@ -73,6 +77,7 @@ pub struct Engine {
     missed: Option<Vec<Event>>,
     /// Since when nothing has run although a job could.
     idle_since: Option<Time>,
+    is_training: bool,
     effects: Vec<Effect>,
 }
 
@@ -92,6 +97,7 @@ impl Engine {
             previous: None,
             missed: None,
             idle_since: None,
+            is_training: false,
             effects: Vec::new(),
         };
         tenants.into_iter().for_each(|tenant| engine.set_tenant(tenant));

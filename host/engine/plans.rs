@@ -16,7 +16,7 @@ pub struct Warrant {
 /// An accepted start that waits for stopping jobs to leave.
 pub(super) struct Reservation {
     /// The jobs that its plan stopped.
-    awaited: Vec<JobId>,
+    awaited: Arc<[JobId]>,
     warrant: Warrant,
 }
 
@@ -41,7 +41,7 @@ impl Engine {
 
     fn apply(&mut self, actions: Vec<Action>, warrant: &Warrant) {
         let stops = actions.iter().filter(|action| matches!(action, Action::Stop(..)));
-        let awaited: Vec<JobId> = stops.map(Action::job).collect();
+        let awaited: Arc<[JobId]> = stops.map(Action::job).collect();
         for action in actions {
             match action {
                 Action::Start { job, allocation, lease_until } => {
@@ -78,7 +78,7 @@ impl Engine {
         reservation: Reservation,
     ) {
         let now = self.now;
-        let clear = reservation.awaited.is_empty() && self.is_vacated(&allocation, true);
+        let clear = reservation.awaited.is_empty() && self.is_clear(id, &allocation, true);
         let assign = |status: &mut Status| {
             (status.allocation, status.lease_until) = (allocation, lease_until)
         };
@@ -108,13 +108,30 @@ impl Engine {
     pub(super) fn honour_reservations(&mut self) {
         let clear = self.reservations.iter().filter(|(id, reservation)| {
             !reservation.awaited.iter().any(|job| self.stopping.contains(job))
-                && self.is_vacated(&self.cluster.jobs[id].status.allocation, false)
+                && self.is_clear(**id, &self.cluster.jobs[id].status.allocation, false)
         });
         for id in clear.map(|(&id, _)| id).collect::<Vec<_>>() {
             if let Some(reservation) = self.reservations.remove(&id) {
                 self.launch(id, reservation.warrant, |_| {});
             }
         }
+    }
+
+    /// Whether no stopping job stands in a job's way, on its nodes or in its owners' limits. `unclaimed`
+    /// says that its allocation is not yet booked.
+    fn is_clear(&self, id: JobId, allocation: &[Slot], unclaimed: bool) -> bool {
+        if self.stopping.is_empty() {
+            return true;
+        }
+        let request = &self.cluster.jobs[&id].request;
+        let (mut by_user, mut by_tenant) = self.cluster.occupancy.held_by_owners(request);
+        for other in self.stopping.iter().map(|id| &self.cluster.jobs[id].request) {
+            by_user += u64::from(other.gpus) * u64::from(other.user == request.user);
+            by_tenant += u64::from(other.gpus) * u64::from(other.tenant == request.tenant);
+        }
+        let own = if unclaimed { 0 } else { u64::from(request.gpus) };
+        self.cluster.broken_limit(request, (by_user - own, by_tenant - own)).is_none()
+            && self.is_vacated(allocation, unclaimed)
     }
 
     /// Whether no stopping job still sits on these GPUs and cores.

@@ -30,6 +30,7 @@ pub trait Policy: Send + Sync {
 pub trait Instance: Send {
     fn decide(&mut self, call: Call<'_>, events: &[Event]) -> Result<Decision, Fault>;
     fn explain(&mut self, call: Call<'_>, job: JobId) -> Result<Option<Explanation>, Fault>;
+    fn train(&mut self, call: Call<'_>) -> Result<Option<Vec<u8>>, Fault>;
 }
 
 /// The circumstances of a call.

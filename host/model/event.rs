@@ -16,4 +16,5 @@ pub enum Event {
     JobEnded(JobId, Outcome),
     PlanRejected(Arc<Rejection>),
     Woken,
+    Trained(bool),
 }

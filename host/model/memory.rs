@@ -49,7 +49,8 @@ impl fmt::Display for Mib {
     }
 }
 
-/// As in Slurm, every unit is binary and a bare number is MiB.
+/// As in Slurm, every unit is binary and a bare number is MiB. A small one is refused, since it
+/// was meant as GiB.
 impl FromStr for Mib {
     type Err = String;
 
@@ -58,6 +59,7 @@ impl FromStr for Mib {
         let (number, unit) =
             lower.split_at(lower.find(|c: char| c.is_alphabetic()).unwrap_or(lower.len()));
         let size = match unit {
+            "" if number.parse().is_ok_and(|number: f64| number < 256.0) => None,
             "" | "m" | "mi" | "mb" | "mib" => Some(1.0),
             "g" | "gi" | "gb" | "gib" => Some(1024.0),
             "t" | "ti" | "tb" | "tib" => Some(1024.0 * 1024.0),
@@ -81,7 +83,7 @@ mod tests {
         {
             assert_eq!(text.parse(), Ok(Mib(mib)));
         }
-        for text in ["", "G", "-1G", "0", "1X", "nan", "1e99"] {
+        for text in ["", "24", "G", "-1G", "0", "1X", "nan", "1e99"] {
             assert!(text.parse::<Mib>().is_err(), "{text}");
         }
     }

@@ -38,6 +38,7 @@ pub struct Decision {
     pub waiting: Vec<(JobId, String)>,
     pub wake_at: Option<Time>,
     pub blob: Option<Vec<u8>>,
+    pub train: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,6 +9,8 @@ use super::{Mib, Span};
 #[serde(default)]
 pub struct Profile {
     pub gpu_percent: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recent_gpu_percent: Option<f64>,
     pub memory_bandwidth_percent: Option<f64>,
     #[serde(rename = "gpu_memory_mib")]
     pub gpu_memory: Option<Mib>,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 const MICROS: u64 = 1_000_000;
 const UNITS: [(&str, u64); 4] = [("d", 86_400), ("h", 3_600), ("m", 60), ("s", 1)];
-/// About 250 years: floating point still tells microseconds apart, and no sum overflows.
+/// About 250 years: floating point still tells microseconds apart.
 const MAX_SECS: f64 = 8e9;
 
 /// Since the Unix epoch when live, and on the trace's own clock in a simulation.

@@ -19,7 +19,7 @@ use tokio::sync::mpsc;
 
 use super::cgroup::Cgroup;
 use super::monitor::Monitor;
-use super::protocol::{self, Exit, Launch, Order, Report};
+use super::protocol::{self, Cause, Exit, Launch, Order, Report};
 use super::socket;
 use crate::model::{JobId, Mib, StopMode};
 
@@ -132,7 +132,9 @@ impl Attempt {
         let is_new = matches!(origin, Origin::New(_));
         let said = match self.connect(origin).await {
             Ok(stream) => self.converse(stream, wishes).await,
-            Err(error) => Some(Exit::failure(format!("cannot start its supervisor: {error}"))),
+            Err(error) => {
+                Some(Exit::new(Cause::Hindrance(format!("cannot start its supervisor: {error}"))))
+            }
         };
         let news =
             match said.map_or_else(|| self.files.read_record(), |exit| Ok(Remains::Exited(exit))) {

@@ -52,7 +52,7 @@ pub struct Judge {
 
 impl Judge {
     pub fn assess(&mut self, reading: &Reading, occupants: &Occupants) -> Health {
-        let Some(processes) = &reading.processes else { return Health::Ready };
+        let processes = reading.processes.as_deref().unwrap_or_default();
         let listed = |pid: &u32| processes.iter().any(|process| process.pid == *pid);
         self.departed.retain(listed);
         self.ignored.retain(|pid, _| listed(pid));

@@ -9,6 +9,7 @@ pub mod health;
 pub mod monitor;
 pub mod nvml;
 pub mod ports;
+mod probe;
 mod processes;
 mod profiler;
 pub mod protocol;

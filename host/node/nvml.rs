@@ -113,7 +113,20 @@ impl Driver {
     pub fn read(&self, uuid: &str, since: Option<Time>) -> Result<Reading, String> {
         let handle = self.0.device_by_uuid(uuid).map_err(|error| error.to_string())?;
         let memory = optional(handle.memory_info())?;
-        let mut processes = optional(handle.running_compute_processes())?;
+        // Not knowing who is on the GPU must not pass for nobody being there.
+        let mut processes = match handle
+            .running_compute_processes()
+            .or_else(|_| handle.running_compute_processes())
+        {
+            Err(
+                NvmlError::NotSupported
+                | NvmlError::NoPermission
+                | NvmlError::FailedToLoadSymbol(_),
+            ) => None,
+            listed => {
+                Some(listed.map_err(|error| format!("its processes cannot be listed: {error}"))?)
+            }
+        };
         if let Some(processes) = &mut processes {
             processes.extend(optional(handle.mps_running_compute_processes())?.unwrap_or_default());
         }

@@ -2,6 +2,9 @@
 
 use crate::model::{Mib, Profile, Span, Time};
 
+/// The time constant of the recent utilisation.
+const RECENT_S: f64 = 15.0;
+
 /// How much a sample says about a job, least first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Quality {
@@ -125,8 +128,14 @@ impl Profiler {
             self.run.resumed && sample.gpu_percent.is_some_and(|percent| percent > 0.0);
         self.run.resumed &= !back_at_work;
         let earlier = &self.earlier;
+        let kept = (-over.as_secs_f64() / RECENT_S).exp();
+        let recent = sample.gpu_percent.filter(|_| quality > Quality::WarmingUp);
+        let recent = recent.map(|new| {
+            earlier.recent_gpu_percent.map_or(new, |old| old * kept + new * (1.0 - kept))
+        });
         self.earlier = Profile {
             gpu_percent: self.gpu.get(),
+            recent_gpu_percent: recent,
             memory_bandwidth_percent: self.memory.get(),
             gpu_memory: earlier.gpu_memory.max(sample.gpu_memory),
             cpu_cores: self.cpu.get(),

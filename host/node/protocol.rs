@@ -108,6 +108,9 @@ pub struct Exit {
     pub code: Option<i32>,
     pub signal: Option<i32>,
     pub bytes_read: Option<u64>,
+    /// The supervisor got SIGTERM just before, as every process does when the machine shuts down.
+    #[serde(default)]
+    pub amid_shutdown: bool,
 }
 
 /// The exit code does not tell: a job that is told to stop may well exit with 0.
@@ -120,17 +123,25 @@ pub enum Cause {
     TimeLimit,
     /// It could not start, or could not go on.
     Failure(String),
+    /// It has not started, for want of something on the host that any other job would lack too.
+    Hindrance(String),
 }
 
 impl Exit {
-    pub fn failure(reason: String) -> Self {
+    /// For a job of whose processes nothing is known.
+    pub fn new(cause: Cause) -> Self {
         Self {
             at: super::wall_clock(),
-            cause: Cause::Failure(reason),
+            cause,
             code: None,
             signal: None,
             bytes_read: None,
+            amid_shutdown: false,
         }
+    }
+
+    pub fn failure(reason: String) -> Self {
+        Self::new(Cause::Failure(reason))
     }
 }
 

@@ -1,10 +1,12 @@
 //! Reads the GPUs and `/proc`, and works out whose each figure is. Time is an input.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::device::{Device, Kind};
 use super::health::{Health, Judge, Occupants};
 use super::nvml::{Driver, Reading};
+use super::probe::Probe;
 use super::processes::{self, Census, Process};
 pub use super::profiler::RunStart;
 use super::profiler::{Profiler, Sample};
@@ -32,7 +34,9 @@ impl GpuState {
 }
 
 struct Gpu {
-    device: Device,
+    /// None for one that the driver does not know.
+    probe: Option<Probe>,
+    kind: Kind,
     judge: Judge,
 }
 
@@ -52,7 +56,6 @@ impl Watched {
 }
 
 pub struct Sampler {
-    driver: Option<Driver>,
     gpus: Vec<Gpu>,
     jobs: BTreeMap<JobId, Watched>,
     census: Census,
@@ -63,18 +66,17 @@ pub struct Sampler {
 impl Sampler {
     /// GPUs are known by their position in `devices`.
     pub fn new(driver: Option<Driver>, devices: &[Device], warm_up: Span) -> Self {
-        let gpus = devices
-            .iter()
-            .map(|device| Gpu { device: device.clone(), judge: Judge::default() })
-            .collect();
-        Self {
-            driver,
-            gpus,
-            jobs: BTreeMap::new(),
-            census: Census::default(),
-            warm_up,
-            last_sample: None,
-        }
+        let driver = driver.map(Arc::new);
+        let gpu = |device: &Device| Gpu {
+            probe: driver
+                .clone()
+                .filter(|_| device.kind != Kind::Missing)
+                .map(|driver| Probe::spawn(driver, device.uuid.clone())),
+            kind: device.kind,
+            judge: Judge::default(),
+        };
+        let gpus = devices.iter().map(gpu).collect();
+        Self { gpus, jobs: BTreeMap::new(), census: Census::default(), warm_up, last_sample: None }
     }
 
     pub fn watch(
@@ -113,12 +115,10 @@ impl Sampler {
     }
 
     pub fn read(&self, gpu: usize, since: Option<Time>) -> Result<Reading, String> {
-        match (&self.driver, &self.gpus[gpu].device) {
-            (_, Device { kind: Kind::Missing, .. }) => {
-                Err("the driver does not show it any more".into())
-            }
-            (Some(driver), device) => driver.read(&device.uuid, since),
-            (None, _) => Ok(Reading::default()),
+        match &self.gpus[gpu] {
+            Gpu { probe: Some(probe), .. } => probe.read(since),
+            Gpu { kind: Kind::Missing, .. } => Err("the driver does not show it any more".into()),
+            _ => Ok(Reading::default()),
         }
     }
 

@@ -65,6 +65,7 @@ impl From<&Event> for decisions::Event {
                 detail: rejection.detail.clone(),
             }),
             Event::Woken => Self::Woken,
+            Event::Trained(succeeded) => Self::Trained(*succeeded),
         }
     }
 }
@@ -182,6 +183,7 @@ impl From<&Profile> for records::Measurements {
     fn from(profile: &Profile) -> Self {
         Self {
             gpu_utilization: profile.gpu_percent,
+            recent_gpu_utilization: profile.recent_gpu_percent,
             memory_utilization: profile.memory_bandwidth_percent,
             gpu_memory: profile.gpu_memory.map(|mib| mib.0),
             cpu_cores: profile.cpu_cores,
@@ -226,6 +228,7 @@ impl From<decisions::Decision> for Decision {
                 .collect(),
             wake_at: decision.wake_at.map(Time),
             blob: decision.blob,
+            train: decision.train,
         }
     }
 }

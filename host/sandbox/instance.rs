@@ -67,16 +67,7 @@ impl Instance for Guest {
                 budget.steps
             )
         })?;
-        within(
-            decision.blob.as_ref().map_or(0, Vec::len) <= limits::BLOB_BYTES,
-            FaultKind::Output,
-            || {
-                format!(
-                    "its answer was too large: a blob may have {} MiB",
-                    limits::BLOB_BYTES >> 20
-                )
-            },
-        )?;
+        check_blob(decision.blob.as_deref())?;
         Ok(decision.into())
     }
 
@@ -88,6 +79,22 @@ impl Instance for Guest {
             .run(budget, Some(call), |store| scheduler.call_explain(store, call.now.0, job.0))?;
         Ok(explanation.map(Into::into))
     }
+
+    fn train(&mut self, call: Call<'_>) -> Result<Option<Vec<u8>>, Fault> {
+        let scheduler = self.exports.hotberth_policy_job_scheduler();
+        self.meter.backstop =
+            self.meter.backstop.map(|backstop| backstop.max(limits::TRAINING_TIME));
+        let blob = self
+            .meter
+            .run(Budget::TRAINING, Some(call), |store| scheduler.call_train(store, call.now.0))?;
+        check_blob(blob.as_deref()).map(|()| blob)
+    }
+}
+
+fn check_blob(blob: Option<&[u8]>) -> Result<(), Fault> {
+    within(blob.is_none_or(|blob| blob.len() <= limits::BLOB_BYTES), FaultKind::Output, || {
+        format!("its answer was too large: a blob may have {} MiB", limits::BLOB_BYTES >> 20)
+    })
 }
 
 impl Meter {

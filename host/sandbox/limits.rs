@@ -1,6 +1,7 @@
 //! Every limit on a policy. `docs/policies.md` lists them for authors.
 
 use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use crate::engine::{Call, Fault, FaultKind};
 
@@ -12,6 +13,9 @@ pub const CORE_OBJECTS: usize = 100;
 pub const HANDLES: usize = 10_000;
 pub const STACK_BYTES: usize = 512 << 10;
 pub const BACKTRACE_FRAMES: NonZeroUsize = NonZeroUsize::new(16).expect("not zero");
+
+/// The wall-clock backstop for `train`, which holds nothing up.
+pub const TRAINING_TIME: Duration = Duration::from_secs(600);
 
 pub const BLOB_BYTES: usize = 16 << 20;
 pub const REASON_CHARS: usize = 200;
@@ -41,13 +45,23 @@ impl Budget {
     pub const SET_UP: Self =
         Self { fuel: 500_000_000, import_units: 10_000, output_bytes: 1 << 20, steps: 0 };
 
+    pub const TRAINING: Self = Self {
+        fuel: 100_000_000_000,
+        import_units: 1_000_000,
+        output_bytes: BLOB_BYTES + (1 << 20),
+        steps: 0,
+    };
+
     /// An instance's first call may read all of history, so it gets more.
     pub fn for_call(call: Call<'_>, events: usize, first: bool) -> Self {
         let (nodes, jobs) = (call.nodes as u64, call.jobs as u64);
         let (fuel, import_units) =
             if first { (1_000_000_000, 400_000) } else { (200_000_000, 50_000) };
         Self {
-            fuel: fuel + 50_000 * nodes + 20_000 * jobs + (100_000 + 2_000 * nodes) * events as u64,
+            fuel: fuel
+                + 50_000 * nodes
+                + (20_000 + 500 * nodes) * jobs
+                + (100_000 + 2_000 * nodes) * events as u64,
             import_units: import_units + 20 * call.jobs,
             output_bytes: BLOB_BYTES + (4 << 20) + 1_024 * (call.jobs + call.nodes),
             steps: 1_000 + 8 * call.jobs,

@@ -13,6 +13,9 @@ use crate::text::suggest;
 pub const BUNDLED: &[(&str, &[u8])] = &[
     ("fifo", include_bytes!("../bundled/fifo.wasm")),
     ("sjf", include_bytes!("../bundled/sjf.wasm")),
+    ("backfill", include_bytes!("../bundled/backfill.wasm")),
+    ("tiresias", include_bytes!("../bundled/tiresias.wasm")),
+    ("lucid", include_bytes!("../bundled/lucid.wasm")),
 ];
 
 /// The demo's broken policy, which is not on offer by name.

@@ -55,13 +55,14 @@ fn answer(
     arguments: &[Val],
     results: &mut [Val],
 ) -> Result<()> {
-    store.data_mut().charge(1)?;
+    let size = |argument: &Val| if let Val::List(items) = argument { items.len() / 64 } else { 0 };
+    store.data_mut().charge(1 + arguments.iter().map(size).sum::<usize>())?;
     for argument in arguments {
         release(&mut store, argument)?;
     }
     let special = match (function, arguments) {
         ("get-random-bytes" | "get-insecure-random-bytes", &[Val::U64(length)]) => {
-            store.data_mut().charge(usize::try_from(length >> 4).unwrap_or(usize::MAX))?;
+            store.data_mut().charge(usize::try_from(length).unwrap_or(usize::MAX))?;
             Some(Val::List(vec![Val::U8(0); length as usize]))
         }
         ("poll", [Val::List(pollables)]) => {

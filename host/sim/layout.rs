@@ -108,6 +108,8 @@ impl NodeGroup {
                 restart: true,
                 checkpoint: true,
                 freeze: true,
+                share: true,
+                profile: true,
                 ..Capabilities::default()
             },
             attributes: self

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
+use super::Life;
 use super::Schedule;
-use super::world::Life;
 use crate::engine::{Entry, Journal, Ledger};
 use crate::model::{JobId, Span, Time, Usage};
 
@@ -76,9 +76,10 @@ impl Schedule<'_> {
             let Some(percent) = life.job.truth.gpu_percent else { continue };
             let gpus = f64::from(life.job.request.gpus);
             busy += percent / 100.0 * life.worked.as_secs_f64() * gpus;
-            held += life.held().as_secs_f64() * gpus;
+            held += life.held().as_secs_f64() * gpus - life.shared_gpu_seconds / 2.0;
         }
-        (held > 0.0).then(|| busy / held)
+        // Pairs that are assumed to run at full speed can add up to more than a GPU has.
+        (held > 0.0).then(|| f64::min(busy / held, 1.0))
     }
 
     /// The shares of jobs, and of tenants' days with demand, that got less than they deserved.

@@ -1,6 +1,7 @@
 //! Runs the engine on a virtual clock. A policy sees only what it could see live.
 
 mod layout;
+mod life;
 mod metrics;
 mod pairs;
 mod sample;
@@ -16,13 +17,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 pub use layout::Layout;
+pub use life::{Costs, Life, Run};
 pub use metrics::Metrics;
 pub use pairs::{PairSpeeds, Unmeasured};
 pub use sample::sample_trace;
 pub use scenario::Scenario;
 pub use trace::{Assumptions, Format, Trace, TraceJob, Truth};
 use world::World;
-pub use world::{Costs, Life, Run};
 
 use crate::engine::{Effect, Ejection, Policy, Refusal};
 use crate::model::{Rules, Time};
@@ -67,9 +68,10 @@ pub fn simulate(
     policy: Arc<dyn Policy>,
     mut progress: impl FnMut(usize),
 ) -> Result<Schedule<'_>> {
-    let Input { jobs, layout, options, .. } = input;
+    let Input { jobs, history, layout, options } = input;
     let start = jobs.first().map_or(Time(0), |job| job.submit);
-    let mut world = World::new(start, layout, options.rules, options.costs);
+    let mut world = World::new(start, layout, options);
+    world.remember(history);
     world.engine.install(policy);
     let mut arrivals = jobs.iter().peekable();
     let (mut skipped, mut decision_times, mut idle_wakes) = (Vec::new(), Vec::new(), 0);
@@ -88,7 +90,7 @@ pub fn simulate(
         };
         idle_wakes = if turn == Some(now) { 0 } else { idle_wakes + 1 };
 
-        world.advance(now);
+        world.advance(now)?;
         progress(skipped.len() + world.lives.len() - world.engine.cluster().jobs.len());
         while let Some(job) = arrivals.next_if(|job| job.submit == now) {
             skipped.extend(world.submit(job).err().map(|refusal| (job, refusal)));

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::layout::NodeGroup;
 use super::story::Story;
 use super::world::World;
-use super::{Costs, Layout, TraceJob, Truth};
+use super::{Layout, Options, TraceJob, Truth};
 use crate::engine::Policy;
 use crate::model::{
     DEFAULT_TENANT, Gpu, GpuId, Interrupt, JobId, Mib, Phase, Request, Rules, Span, Tenant, Time,
@@ -86,6 +86,8 @@ struct Submission {
     estimate: Option<Span>,
     time_limit: Option<Span>,
     epoch: Option<Span>,
+    /// Giving this is consent to sharing.
+    gpu_util: Option<u8>,
     #[serde(default)]
     urgent: bool,
     #[serde(default)]
@@ -105,12 +107,14 @@ impl Submission {
             estimate: self.estimate,
             time_limit: self.time_limit,
             urgent: self.urgent,
+            share: self.gpu_util.is_some(),
             interrupt: self.interrupt,
             ..Request::default()
         };
         let truth = Truth {
             duration: self.duration,
             epoch: self.epoch.filter(|&epoch| epoch > Span::ZERO),
+            gpu_percent: self.gpu_util.map(f64::from),
             ..Truth::default()
         };
         TraceJob { id: self.job.clone(), submit, request: Arc::new(request), truth }
@@ -140,7 +144,8 @@ impl Scenario {
         };
         let jobs: Vec<_> = self.events.iter().map(job).collect();
         let mut events = self.events.iter().zip(&jobs).peekable();
-        let mut world = World::new(Time(0), &layout, rules, Costs::default());
+        let options = Options { rules, ..Options::default() };
+        let mut world = World::new(Time(0), &layout, &options);
         let mut story = Story::new(&self.about);
         world.engine.install(self.load(sandbox, &self.policy, &self.parameters)?);
 
@@ -150,7 +155,7 @@ impl Scenario {
             let Some(now) = [scripted, world.next_turn(), wake].into_iter().flatten().min() else {
                 return Ok(story.finish());
             };
-            world.advance(now);
+            world.advance(now)?;
             story.follow(&mut world);
             while let Some((timed, job)) = events.next_if(|(timed, _)| Time(0) + timed.at == now) {
                 match job {

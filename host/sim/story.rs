@@ -69,7 +69,7 @@ impl Story {
                         ejection.fault.reason,
                     ));
                 }
-                Effect::Changed(_) | Effect::Kill(_) | Effect::Saved(_) => {}
+                Effect::Changed(_) | Effect::Kill(_) | Effect::Saved(_) | Effect::Train(_) => {}
             }
         }
     }

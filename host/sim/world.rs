@@ -1,194 +1,234 @@
-//! The ground truth: how simulated jobs really run when the engine says they should.
+//! Carries out what the engine decides on simulated jobs, and reports back what they do.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
-use super::{Layout, TraceJob};
-use crate::engine::{Effect, Engine, Pause, Refusal};
-use crate::model::{Job, JobId, Outcome, Rules, Span, StopMode, Time};
+use anyhow::{Result, bail};
 
-/// How long GPUs are held without progress, for jobs whose trace does not say.
-#[derive(Clone, Copy, Debug)]
-pub struct Costs {
-    pub checkpoint: Span,
-    pub resume: Span,
-}
+use super::life::{SAMPLED_AFTER, Turn};
+use super::{Layout, Life, Options, TraceJob};
+use crate::engine::{Effect, Engine, HISTORY_KEPT, Learnt, Pause, Refusal};
+use crate::model::{Job, JobId, Outcome, PastJob, Span, StopMode, Time};
 
-impl Default for Costs {
-    fn default() -> Self {
-        Self { checkpoint: Span::from_secs(10), resume: Span::from_secs(30) }
-    }
-}
+/// From asking for a training to its result, however long it really takes.
+const TRAINING_TIME: Span = Span::from_secs(60);
 
-/// A stretch during which a job holds its resources.
-#[derive(Clone, Debug)]
-pub struct Run {
-    pub start: Time,
-    pub end: Time,
-    /// The job as it was launched, for its allocation.
-    pub job: Arc<Job>,
-}
+/// Five centuries, and far from where arithmetic on time saturates.
+const HORIZON: Time = Time(16_000_000_000_000_000);
+/// A job that is preempted this often is taken to be getting nowhere.
+const MAX_RUNS: usize = 50_000;
 
-/// One job, from its submission on.
-#[derive(Debug)]
-pub struct Life<'a> {
-    pub job: &'a TraceJob,
-    pub runs: Vec<Run>,
-    /// All the work it did, at full speed, including what restarts lost.
-    pub worked: Span,
-    /// The work that a restart would not lose.
-    saved: Span,
-    /// The present run's speed, and when it was done resuming.
-    pace: (f64, Time),
-    next: Option<(Time, Turn)>,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Turn {
-    End(Outcome),
-    Pause { frozen: bool },
-}
+/// An entry that no longer matches its job is stale.
+type Timers = BinaryHeap<Reverse<(Time, JobId)>>;
 
 pub struct World<'a> {
     pub engine: Engine,
     /// By job id, which counts from 1.
     pub lives: Vec<Life<'a>>,
-    costs: Costs,
-    /// An entry that no longer matches its job's `next` is stale.
-    timers: BinaryHeap<Reverse<(Time, JobId)>>,
+    options: &'a Options,
+    /// By node and GPU.
+    occupants: Vec<Vec<Vec<JobId>>>,
+    turns: Timers,
+    /// A sample wakes nobody, since telemetry is asked for. It is there by the next instant.
+    samples: Timers,
+    training: Option<(Time, Learnt)>,
     effects: Vec<Effect>,
 }
 
 impl<'a> World<'a> {
-    pub fn new(start: Time, layout: &Layout, rules: Rules, costs: Costs) -> Self {
-        let engine = Engine::new(start, rules, layout.nodes.clone(), layout.tenants.clone());
-        Self { engine, lives: Vec::new(), costs, timers: BinaryHeap::new(), effects: Vec::new() }
+    pub fn new(start: Time, layout: &Layout, options: &'a Options) -> Self {
+        Self {
+            engine: Engine::new(start, options.rules, layout.nodes.clone(), layout.tenants.clone()),
+            lives: Vec::new(),
+            options,
+            occupants: layout.nodes.iter().map(|node| vec![Vec::new(); node.gpus.len()]).collect(),
+            turns: Timers::new(),
+            samples: Timers::new(),
+            training: None,
+            effects: Vec::new(),
+        }
+    }
+
+    /// Takes jobs to have run as soon as they were submitted, and to have ended by now.
+    pub fn remember(&mut self, history: &[TraceJob]) {
+        let now = self.engine.now();
+        let records = self.engine.records_mut();
+        for TraceJob { submit, request, truth, .. } in
+            &history[history.len().saturating_sub(HISTORY_KEPT)..]
+        {
+            records.remember(Arc::new(PastJob {
+                sequence: records.next_sequence(),
+                id: JobId(0),
+                request: request.clone(),
+                submitted: now.min(*submit),
+                ended: now.min(*submit + truth.duration),
+                ran_for: truth.duration,
+                cpus: request.cpus,
+                outcome: Outcome::Completed,
+                profile: truth
+                    .profile(1.0)
+                    .filter(|_| truth.duration > SAMPLED_AFTER)
+                    .map(Arc::new),
+            }));
+        }
     }
 
     pub fn life(&self, id: JobId) -> &Life<'a> {
         &self.lives[id.0 as usize - 1]
     }
 
+    fn life_mut(&mut self, id: JobId) -> &mut Life<'a> {
+        &mut self.lives[id.0 as usize - 1]
+    }
+
     pub fn submit(&mut self, job: &'a TraceJob) -> Result<JobId, Refusal> {
         let id = JobId(self.lives.len() as u64 + 1);
         self.engine.submit(id, job.request.clone())?;
-        self.lives.push(Life {
-            job,
-            runs: Vec::new(),
-            worked: Span::ZERO,
-            saved: Span::ZERO,
-            pace: (1.0, Time(0)),
-            next: None,
-        });
+        self.lives.push(Life::new(job));
         Ok(id)
     }
 
-    /// When a job next ends or finishes stopping.
+    /// When a job next ends or finishes stopping, or a training ends.
     pub fn next_turn(&mut self) -> Option<Time> {
-        while let Some(&Reverse((time, id))) = self.timers.peek() {
-            if self.life(id).next.is_some_and(|(due, _)| due == time) {
+        self.next_run_end().into_iter().chain(self.training.as_ref().map(|&(due, _)| due)).min()
+    }
+
+    fn next_run_end(&mut self) -> Option<Time> {
+        while let Some(&Reverse((time, id))) = self.turns.peek() {
+            if self.life(id).due() == Some(time) {
                 return Some(time);
             }
-            self.timers.pop();
+            self.turns.pop();
         }
         None
     }
 
-    /// Moves to a time no later than the next turn, and reports the turns due then.
-    pub fn advance(&mut self, now: Time) {
+    /// Moves to a time no later than the next turn, and reports what is due by then.
+    pub fn advance(&mut self, now: Time) -> Result<()> {
+        if now > HORIZON {
+            let job = self.turns.peek().map_or("", |&Reverse((_, id))| &self.life(id).job.id);
+            bail!(
+                "the simulation would go on for over 500 years; check the duration and `best_cpus` of job `{job}` and its like"
+            );
+        }
         self.engine.advance(now);
-        while self.next_turn().is_some_and(|time| time <= now) {
-            let Some(Reverse((_, id))) = self.timers.pop() else { break };
-            match self.lives[id.0 as usize - 1].next.take() {
-                Some((_, Turn::End(outcome))) => self.engine.end(id, outcome),
-                Some((_, Turn::Pause { frozen })) => {
-                    self.engine.paused(id, Pause { preempted: true, frozen })
-                }
-                None => {}
+        while let Some(Reverse((at, id))) =
+            self.samples.peek().copied().filter(|&Reverse((at, _))| at <= now)
+        {
+            self.samples.pop();
+            let known = self.engine.records().profiles.get(&id).cloned();
+            if let Some(profile) = self.life_mut(id).sample(at, known.as_deref()) {
+                self.engine.observe(id, Arc::new(profile));
             }
         }
+        while self.next_run_end().is_some_and(|time| time <= now) {
+            let Some(Reverse((_, id))) = self.turns.pop() else { break };
+            self.finish_run(id);
+            if let Life { job, runs, .. } = self.life(id)
+                && runs.len() > MAX_RUNS
+            {
+                bail!(
+                    "policy `{}` has preempted job `{}` {MAX_RUNS} times, and it gets nowhere",
+                    self.engine.identity().name,
+                    job.id
+                );
+            }
+        }
+        match self.training.take_if(|(due, _)| *due <= now) {
+            Some((_, Learnt { policy, blob: Err(fault) })) => {
+                bail!("policy `{policy}` failed in training at {now} s: {fault}")
+            }
+            Some((_, learnt)) => self.engine.trained(learnt),
+            None => {}
+        }
+        Ok(())
     }
 
     /// Ends a running job at once, as a crash on one of its nodes would.
     pub fn crash(&mut self, id: JobId) {
-        self.set_timer(id, self.engine.now(), Turn::End(Outcome::Failed));
+        let now = self.engine.now();
+        self.life_mut(id).crash(now);
+        self.set_timer(id);
     }
 
     /// Carries out the engine's effects so far, and returns them.
     pub fn obey(&mut self) -> &[Effect] {
+        let (now, costs) = (self.engine.now(), self.options.costs);
         let mut effects = std::mem::take(&mut self.effects);
         effects.clear();
         self.engine.drain_effects(&mut effects);
         for effect in &effects {
             match effect {
-                Effect::Launch { job, .. } => self.launch(job),
-                Effect::Stop { job, mode, .. } => self.stop(*job, *mode),
+                Effect::Launch { job, .. } => {
+                    self.life_mut(job.id).launch(now, job, costs);
+                    self.rearrange(job, |occupants| occupants.push(job.id));
+                }
+                Effect::Stop { job, mode, .. } => {
+                    self.life_mut(*job).stop(now, *mode, costs);
+                    self.set_timer(*job);
+                }
                 Effect::Kill(job) => self.crash(*job),
+                Effect::Train(lesson) => self.training = Some((now + TRAINING_TIME, lesson.run())),
                 _ => {}
             }
         }
+        // A lesson holds the records, which the engine would then have to copy.
+        effects.retain(|effect| !matches!(effect, Effect::Train(_)));
         self.effects = effects;
         &self.effects
     }
 
-    fn launch(&mut self, job: &Arc<Job>) {
+    fn finish_run(&mut self, id: JobId) {
         let now = self.engine.now();
-        let life = &mut self.lives[job.id.0 as usize - 1];
-        let truth = &life.job.truth;
-        let cpus: f64 = job.status.allocation.iter().map(|slot| f64::from(slot.cpus)).sum();
-        // A job that reserves no cores is not held back by them.
-        let speed =
-            truth.best_cpus.filter(|_| cpus > 0.0).map_or(1.0, |best| (cpus / best).min(1.0));
-        let resuming = if life.saved > Span::ZERO {
-            truth.resume.unwrap_or(self.costs.resume)
-        } else {
-            Span::ZERO
-        };
-        life.pace = (speed, now + resuming);
-        life.runs.push(Run { start: now, end: now, job: job.clone() });
-        life.worked += truth.duration - life.saved;
-        let end = life.reaches(truth.duration);
-        self.set_timer(job.id, end, Turn::End(Outcome::Completed));
-    }
-
-    fn stop(&mut self, id: JobId, mode: StopMode) {
-        let now = self.engine.now();
-        let life = &mut self.lives[id.0 as usize - 1];
-        let truth = &life.job.truth;
-        let mut done = life.progress(now);
-        let mut halts = now;
-        if let Some(epoch) = truth.epoch.filter(|_| mode == StopMode::Checkpoint) {
-            done = Span(done.0.next_multiple_of(epoch.0));
-            halts = if done > life.saved { life.reaches(done).max(now) } else { now };
-        }
-        if done >= truth.duration {
+        let life = self.life_mut(id);
+        let Some((turn, job)) =
+            life.take_turn(now).zip(life.runs.last().map(|run| run.job.clone()))
+        else {
             return;
+        };
+        self.rearrange(&job, |occupants| occupants.retain(|&other| other != id));
+        match turn {
+            Turn::End(outcome) => self.engine.end(id, outcome),
+            Turn::Pause(mode) => {
+                self.engine.paused(id, Pause { preempted: true, frozen: mode == StopMode::Freeze })
+            }
         }
-        life.worked = life.worked - (truth.duration - done);
-        if mode != StopMode::Restart {
-            life.saved = done;
-            halts = halts + truth.checkpoint.unwrap_or(self.costs.checkpoint);
+    }
+
+    /// Changes who is on a job's GPUs, and with that the speed of all who are then on them.
+    fn rearrange(&mut self, job: &Job, change: impl Fn(&mut Vec<JobId>)) {
+        let mut partners = Vec::new();
+        for gpu in job.gpu_ids() {
+            let occupants = &mut self.occupants[gpu.node.index()][gpu.index as usize];
+            change(occupants);
+            partners.extend(occupants.iter().filter(|&&other| other != job.id));
         }
-        self.set_timer(id, halts, Turn::Pause { frozen: mode == StopMode::Freeze });
+        partners.sort_unstable();
+        partners.dedup();
+        partners.into_iter().chain([job.id]).for_each(|id| self.set_pace(id));
     }
 
-    fn set_timer(&mut self, id: JobId, time: Time, turn: Turn) {
-        let life = &mut self.lives[id.0 as usize - 1];
-        life.next = Some((time, turn));
-        life.runs.last_mut().into_iter().for_each(|run| run.end = time);
-        self.timers.push(Reverse((time, id)));
+    /// A job with several partners runs at the speed of its slowest pair.
+    fn set_pace(&mut self, id: JobId) {
+        let life = self.life(id);
+        let Some(run) = life.runs.last().filter(|_| life.due().is_some()) else { return };
+        let partners = run
+            .job
+            .gpu_ids()
+            .flat_map(|gpu| &self.occupants[gpu.node.index()][gpu.index as usize])
+            .filter(|&&other| other != id);
+        let speeds = partners
+            .map(|&other| self.options.pairs.speed(&life.job.truth, &self.life(other).job.truth));
+        let (shared_gpus, speed) =
+            speeds.fold((0, 1.0), |(gpus, slowest), speed| (gpus + 1, speed.min(slowest)));
+        let now = self.engine.now();
+        let sample = self.life_mut(id).set_company(now, shared_gpus, speed);
+        self.samples.extend(sample.map(|at| Reverse((at, id))));
+        self.set_timer(id);
     }
-}
 
-impl Life<'_> {
-    fn progress(&self, now: Time) -> Span {
-        let (speed, from) = self.pace;
-        self.saved + Span(((now - from).0 as f64 * speed) as u64)
-    }
-
-    fn reaches(&self, progress: Span) -> Time {
-        let (speed, from) = self.pace;
-        from + Span(((progress - self.saved).0 as f64 / speed).ceil() as u64)
+    fn set_timer(&mut self, id: JobId) {
+        self.turns.extend(self.life(id).due().map(|due| Reverse((due, id))));
     }
 }

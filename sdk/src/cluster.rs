@@ -1,8 +1,10 @@
 //! The mirror of the host's state. Only the host's events change it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use crate::{Attributes, Capabilities, GpuId, Job, JobId, Mib, NodeId, ScopeId, Span, Time};
+use crate::{
+    Attributes, Capabilities, GpuId, Job, JobId, Mib, NodeId, ScopeId, Span, StopMode, Time,
+};
 
 /// Everything the host has told this instance.
 #[derive(Debug, Default)]
@@ -11,8 +13,6 @@ pub struct Cluster {
     pub(crate) rules: Rules,
     pub(crate) nodes: Vec<Node>,
     pub(crate) scopes: Vec<Scope>,
-    /// For each scope. Scopes that overlap, even by way of others, are on one island.
-    pub(crate) islands: Vec<Option<usize>>,
     pub(crate) tenants: BTreeMap<String, Tenant>,
     // Boxed, because the map moves its values about and a job is large.
     pub(crate) jobs: BTreeMap<JobId, Box<Job>>,
@@ -54,6 +54,50 @@ impl Cluster {
         self.jobs.get(&id).map(AsRef::as_ref)
     }
 
+    /// The gentlest way in which a plan may stop a job, going by its consent and its nodes. It must
+    /// also have run until its `stoppable_from`.
+    pub fn stop_mode(&self, job: &Job) -> Option<StopMode> {
+        let can = |capability| {
+            job.status
+                .allocation
+                .iter()
+                .all(|slot| self.nodes[slot.node.index()].capabilities.contains(capability))
+        };
+        match job.request.interrupt? {
+            StopMode::Freeze => can(Capabilities::FREEZE).then_some(StopMode::Freeze),
+            StopMode::Checkpoint if can(Capabilities::CHECKPOINT) => Some(StopMode::Checkpoint),
+            StopMode::Checkpoint | StopMode::Restart => {
+                can(Capabilities::RESTART).then_some(StopMode::Restart)
+            }
+        }
+    }
+
+    /// All scopes, by id.
+    pub fn scopes(&self) -> &[Scope] {
+        &self.scopes
+    }
+
+    /// For each scope, a number that it shares with just those scopes that it overlaps, even by way
+    /// of others. What happens on one such island makes no room on another. Only the nodes for which
+    /// `counts` is true join scopes.
+    pub fn islands(&self, counts: impl Fn(NodeId) -> bool) -> Vec<usize> {
+        let mut islands: Vec<usize> = (0..self.scopes.len()).collect();
+        let mut first_on = vec![None; self.nodes.len()];
+        for (position, scope) in self.scopes.iter().enumerate() {
+            for node in scope.nodes.iter().filter(|&&node| counts(node)) {
+                let (theirs, ours) =
+                    (islands[*first_on[node.index()].get_or_insert(position)], islands[position]);
+                if theirs != ours {
+                    islands
+                        .iter_mut()
+                        .filter(|island| **island == ours)
+                        .for_each(|island| *island = theirs);
+                }
+            }
+        }
+        islands
+    }
+
     /// Where a job may run.
     pub fn scope(&self, job: &Job) -> &Scope {
         &self.scopes[job.scope.index()]
@@ -63,24 +107,6 @@ impl Cluster {
     pub(crate) fn has_limits(&self) -> bool {
         self.rules.max_gpus_per_user.is_some()
             || self.tenants.values().any(|tenant| tenant.max_gpus.is_some())
-    }
-
-    pub(crate) fn find_islands(&mut self) {
-        let mut island_of_node: Vec<usize> = (0..self.nodes.len()).collect();
-        for scope in &self.scopes {
-            let joined: BTreeSet<usize> =
-                scope.nodes.iter().map(|node| island_of_node[node.index()]).collect();
-            let Some(&lowest) = joined.first() else { continue };
-            island_of_node
-                .iter_mut()
-                .filter(|island| joined.contains(island))
-                .for_each(|island| *island = lowest);
-        }
-        self.islands = self
-            .scopes
-            .iter()
-            .map(|scope| scope.nodes.first().map(|node| island_of_node[node.index()]))
-            .collect();
     }
 }
 

@@ -155,6 +155,7 @@ impl From<Answer> for decisions::Decision {
             waiting: answer.waiting.into_iter().map(|(job, reason)| (job.0, reason)).collect(),
             wake_at: answer.wake_at.map(|time| time.0),
             blob: answer.blob,
+            train: answer.train,
         }
     }
 }
@@ -171,6 +172,7 @@ impl From<records::Measurements> for Profile {
     fn from(measured: records::Measurements) -> Self {
         Self {
             gpu_utilization: measured.gpu_utilization,
+            recent_gpu_utilization: measured.recent_gpu_utilization,
             memory_utilization: measured.memory_utilization,
             gpu_memory: measured.gpu_memory.map(Mib),
             cpu_cores: measured.cpu_cores,

@@ -29,13 +29,13 @@ struct Instance<P> {
     reasons: Reasons,
     /// Empty between calls, and kept for its capacity.
     news: News,
-    scopes_changed: bool,
 }
 
 /// Hides the policy's type, since a static cannot be generic.
 trait Scheduler {
     fn decide(&mut self, now: Time, events: Vec<Event>) -> Decision;
     fn explain(&mut self, now: Time, job: JobId) -> Option<decisions::Explanation>;
+    fn train(&self, now: Time) -> Option<Vec<u8>>;
 }
 
 impl<P: Policy> Scheduler for Instance<P> {
@@ -50,9 +50,6 @@ impl<P: Policy> Scheduler for Instance<P> {
         if news.is_general {
             self.occupancy.review_limits(&self.cluster);
         }
-        if std::mem::take(&mut self.scopes_changed) {
-            self.cluster.find_islands();
-        }
 
         let mut round = Round::new(&self.cluster, &news, &mut self.occupancy, &mut self.reasons);
         self.policy.decide(&mut round);
@@ -65,14 +62,20 @@ impl<P: Policy> Scheduler for Instance<P> {
         self.cluster.now = now;
         self.policy.explain(&self.cluster, self.cluster.job(job)?).map(Into::into)
     }
+
+    fn train(&self, now: Time) -> Option<Vec<u8>> {
+        self.policy.train(now)
+    }
 }
 
 impl<P> Instance<P> {
     fn learn(&mut self, event: Event, news: &mut News) {
         let Cluster { rules, nodes, scopes, tenants, jobs, .. } = &mut self.cluster;
-        news.is_general |=
-            !matches!(event, Event::JobAdded(_) | Event::JobChanged(_) | Event::JobEnded(_));
-        self.scopes_changed |= matches!(event, Event::ScopeChanged(_));
+        news.is_general |= !matches!(
+            event,
+            Event::JobAdded(_) | Event::JobChanged(_) | Event::JobEnded(_) | Event::Woken
+        );
+        news.layout_changed |= matches!(event, Event::ScopeChanged(_) | Event::NodeChanged(_));
         match event {
             Event::RulesChanged(changed) => *rules = changed.into(),
             Event::TenantChanged(tenant) => {
@@ -107,6 +110,7 @@ impl<P> Instance<P> {
                 news.note(&job);
             }
             Event::PlanRejected(rejection) => news.rejections.push(rejection.into()),
+            Event::Trained(succeeded) => news.trained = Some(succeeded),
             Event::Woken => {}
         }
     }
@@ -152,7 +156,6 @@ impl<P: Policy> plugin::Guest for Guest<P> {
             occupancy: Occupancy::default(),
             reasons: Reasons::new(),
             news: News::default(),
-            scopes_changed: false,
         })));
         Ok(())
     }
@@ -165,5 +168,9 @@ impl<P: Policy> job_scheduler::Guest for Guest<P> {
 
     fn explain(now: u64, job: u64) -> Option<decisions::Explanation> {
         with_instance(|instance| instance.explain(Time(now), JobId(job)))
+    }
+
+    fn train(now: u64) -> Option<Vec<u8>> {
+        with_instance(|instance| instance.train(Time(now)))
     }
 }

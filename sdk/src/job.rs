@@ -23,10 +23,25 @@ impl Job {
         self.status.phase == Phase::Waiting
     }
 
-    /// How a plan may stop it now, if at all. Its nodes must support that mode too.
-    pub fn stop_mode(&self, now: Time) -> Option<StopMode> {
-        let stoppable = self.status.phase == Phase::Running && self.status.stoppable_from <= now;
-        self.request.interrupt.filter(|_| stoppable)
+    /// Whether it holds its allocation, and is not on its way out.
+    pub fn is_running(&self) -> bool {
+        self.status.phase == Phase::Running
+    }
+
+    /// Whether it is running, or its place is reserved.
+    pub fn holds_resources(&self) -> bool {
+        !self.claim().is_empty()
+    }
+
+    /// How long it has held GPUs, in all its runs.
+    pub fn ran_for(&self, now: Time) -> Span {
+        let present = if self.is_running() { now - self.status.since } else { Span(0) };
+        Span(self.status.ran_for.0.saturating_add(present.0))
+    }
+
+    /// Whether it has run for long enough to be stopped.
+    pub fn is_past_minimum_run(&self, now: Time) -> bool {
+        self.is_running() && self.status.stoppable_from <= now
     }
 
     /// What no other job can be given. A stopping job's allocation is already on offer.

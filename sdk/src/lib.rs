@@ -52,7 +52,7 @@ pub use job::{Allocation, Attributes, Job, Request, Slot, Status};
 pub use parameters::{Description, ParameterValue, Settings};
 pub use placement::NoRoom;
 pub use plan::{Action, Explanation, Plan, Rejection};
-pub use queue::Queue;
+pub use queue::{Onward, Queue};
 pub use round::Round;
 pub use units::{GpuId, JobId, Mib, NodeId, ScopeId, Span, Time};
 
@@ -73,6 +73,12 @@ pub trait Policy: Sized + 'static {
 
     /// Gives the numbers behind a job's place in the queue, for `hotberth why`.
     fn explain(&self, _cluster: &Cluster, _job: &Job) -> Option<Explanation> {
+        None
+    }
+
+    /// Learns from the [`records`], and returns the new blob. It is called after
+    /// [`Round::ask_to_train`], on an instance of its own and off the scheduling thread.
+    fn train(&self, _now: Time) -> Option<Vec<u8>> {
         None
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::occupancy::Occupancy;
-use crate::{Allocation, Cluster, GpuId, Job, NodeId, Scope, Slot};
+use crate::{Allocation, Capabilities, Cluster, GpuId, Job, Mib, NodeId, Scope, Slot};
 
 /// Why a job cannot start now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +14,8 @@ pub enum NoRoom {
     OutOfService,
     /// Its user or tenant would hold too many GPUs.
     OverLimit,
+    /// There is room, which the policy keeps for another job. Placement itself never says this.
+    Reserved,
 }
 
 impl NoRoom {
@@ -23,6 +25,7 @@ impl NoRoom {
             Self::Busy => "waiting for enough GPUs and cores to come free",
             Self::OutOfService => "needs GPUs that are out of service",
             Self::OverLimit => "its user or tenant is at the limit on GPUs",
+            Self::Reserved => "it could delay an earlier job; with a shorter --time it might pass",
         }
     }
 }
@@ -49,31 +52,72 @@ impl<'a> Placement<'a> {
         Self { cluster, occupancy, job, scope: cluster.scope(job) }
     }
 
-    pub fn find(&self, open: impl Fn(NodeId) -> bool) -> Result<Allocation, NoRoom> {
+    pub fn find(
+        &self,
+        exists: impl Fn(NodeId) -> bool,
+        open: impl Fn(NodeId) -> bool,
+    ) -> Result<Allocation, NoRoom> {
         if self.occupancy.over_limit(self.cluster, self.job) {
             return Err(NoRoom::OverLimit);
         }
+        let open = |node| exists(node) && open(node);
         if let Some(allocation) = &self.job.status.frozen_on {
+            if !allocation.iter().all(|slot| exists(slot.node)) {
+                return Err(NoRoom::OutOfService);
+            }
             return self.thaw(allocation, open);
         }
 
         let (gpus, cpus) = (self.job.request.gpus, self.job.request.cpus);
         let (mut ready_gpus, mut fits_one_node, mut best) = (0, false, None::<Offer>);
-        for &node in &self.scope.nodes {
+        let (mut all_cpus, mut any_node) = (0_u32, false);
+        for &node in self.scope.nodes.iter().filter(|&&node| exists(node)) {
             let offer = self.offer(node);
+            (all_cpus, any_node) = (all_cpus.saturating_add(offer.all_cpus), true);
             ready_gpus += offer.ready_gpus;
             fits_one_node |= offer.ready_gpus >= gpus && offer.all_cpus >= cpus;
             let fits = offer.free_gpus >= gpus && offer.free_cpus >= cpus;
             if fits && best.is_none_or(|best| offer.free_gpus < best.free_gpus) && open(node) {
                 best = Some(offer);
+                if offer.free_gpus == gpus {
+                    break;
+                }
             }
         }
         match best {
             Some(offer) => Ok(vec![self.slot(offer.node, gpus, cpus)]),
-            None if ready_gpus < gpus => Err(NoRoom::OutOfService),
+            None if ready_gpus < gpus || all_cpus < cpus || !any_node => Err(NoRoom::OutOfService),
             None if fits_one_node => Err(NoRoom::Busy),
             None => self.spread(open).ok_or(NoRoom::Busy),
         }
+    }
+
+    pub fn beside(&self, partner: &Job) -> Option<Allocation> {
+        let (job, request) = (self.job, &self.job.request);
+        let [slot] = partner.claim() else { return None };
+        let node = &self.cluster.nodes[slot.node.index()];
+        let needed = Mib(job.status.footprint?.0.saturating_add(partner.status.footprint?.0));
+        let has_room = |&index: &u32| {
+            self.occupancy.nodes[slot.node.index()].claims[index as usize] == 1
+                && node.gpus[index as usize].memory >= Some(needed)
+                && self.is_usable(GpuId { node: slot.node, index })
+        };
+        let is_allowed = request.share
+            && partner.request.share
+            && job.status.frozen_on.is_none()
+            && node.capabilities.contains(Capabilities::SHARE);
+        let fits = is_allowed
+            && request.gpus > 0
+            && slot.gpus.len() == request.gpus as usize
+            && slot.gpus.iter().all(has_room)
+            && self.scope.nodes.binary_search(&slot.node).is_ok()
+            && self.offer(slot.node).free_cpus >= request.cpus
+            && !self.occupancy.over_limit(self.cluster, job);
+        fits.then(|| vec![Slot { cpus: request.cpus, ..slot.clone() }])
+    }
+
+    pub fn could_use(&self, node: NodeId) -> bool {
+        self.job.request.gpus == 0 || self.offer(node).ready_gpus > 0
     }
 
     /// For a job larger than any node: whole nodes, then the rest from the emptiest one left.

@@ -58,6 +58,19 @@ pub enum Action {
     Throttle(JobId, Throttle),
 }
 
+impl Action {
+    /// The job that it is about.
+    pub fn job(&self) -> JobId {
+        match *self {
+            Self::Start(job, ..)
+            | Self::Stop(job, _)
+            | Self::Renew(job, _)
+            | Self::Resize(job, _)
+            | Self::Throttle(job, _) => job,
+        }
+    }
+}
+
 /// A plan of the previous round that changed nothing.
 #[derive(Clone, Debug)]
 pub struct Rejection {

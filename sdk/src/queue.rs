@@ -1,76 +1,156 @@
 //! The waiting jobs, kept in order as they come and go.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
-use crate::{Cluster, Explanation, Job, JobId, NoRoom, Plan, Round, ScopeId};
+use crate::{Cluster, Explanation, Job, JobId, NoRoom, NodeId, Plan, Round, ScopeId};
 
+/// How far a strict walk looks behind blocked jobs, for one that can use the nodes they cannot.
+const LOOK_PAST: usize = 100;
 const BEHIND: &str = "queued behind other jobs";
 
 /// The waiting jobs, lowest key first, ties in arrival order.
 ///
-/// A round costs as much as what changed in it, however long the queue is.
+/// A round costs as much as what changed in it, however long the queue is, plus the jobs that a
+/// walk passes over.
 #[derive(Debug)]
 pub struct Queue<K> {
     /// One per scope, so that a blocked scope is left without visiting its jobs.
     lanes: Vec<Lane<K>>,
     places: BTreeMap<JobId, (ScopeId, K)>,
-    /// For each node, the last pass in which a waiting job kept later ones off it.
-    kept_in: Vec<u64>,
-    passes: u64,
+    /// For each scope.
+    islands: Vec<usize>,
+    /// In ascending order.
+    disregarded: Vec<NodeId>,
 }
 
 #[derive(Debug)]
 struct Lane<K> {
     jobs: BTreeSet<(K, JobId)>,
     /// The jobs whose reason for waiting must be looked at again: newcomers, and those that had a
-    /// reason of their own in the previous pass.
+    /// reason of their own in the previous walk.
     unsettled: Vec<JobId>,
-    /// Whether a pass could now come out otherwise than the last one did.
+    /// Whether a walk could now come out otherwise than the last one did.
     stirred: bool,
+}
+
+/// How a [walk](Queue::walk) goes on after a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Onward {
+    /// With the next job.
+    Next,
+    /// Without the remaining jobs of this one's scope.
+    SkipScope,
 }
 
 impl<K> Default for Queue<K> {
     fn default() -> Self {
-        Self { lanes: Vec::new(), places: BTreeMap::new(), kept_in: Vec::new(), passes: 0 }
+        Self {
+            lanes: Vec::new(),
+            places: BTreeMap::new(),
+            islands: Vec::new(),
+            disregarded: Vec::new(),
+        }
     }
 }
 
 impl<K: Ord + Copy> Queue<K> {
     /// Follows the round's changes. Call it in every round; `key` is asked only of changed jobs.
     pub fn update(&mut self, round: &Round, mut key: impl FnMut(&Job) -> K) {
+        self.update_some(round, |job| Some(key(job)));
+    }
+
+    /// Like [`update`](Self::update), leaving out the jobs that get no key.
+    pub fn update_some(&mut self, round: &Round, mut key: impl FnMut(&Job) -> Option<K>) {
         let cluster = round.cluster();
-        self.kept_in.resize(cluster.nodes.len(), 0);
-        self.lanes.resize_with(cluster.scopes.len(), || Lane {
-            jobs: BTreeSet::new(),
-            unsettled: Vec::new(),
-            stirred: true,
-        });
-        round.for_each_stirred_scope(|scope| self.lanes[scope.index()].stirred = true);
+        if round.layout_changed() {
+            let lane = || Lane { jobs: BTreeSet::new(), unsettled: Vec::new(), stirred: true };
+            self.lanes.resize_with(cluster.scopes.len(), lane);
+            self.islands = cluster.islands(|node| self.disregarded.binary_search(&node).is_err());
+        }
+        let changed = round.changed_scopes();
+        for (lane, island) in self.lanes.iter_mut().zip(&self.islands) {
+            lane.stirred |= changed.is_none_or(|scopes| {
+                scopes.iter().any(|scope| self.islands[scope.index()] == *island)
+            });
+        }
         for &id in round.changed_jobs() {
-            if let Some((scope, key)) = self.places.remove(&id) {
-                self.lanes[scope.index()].jobs.remove(&(key, id));
-            }
-            if let Some(job) = cluster.job(id).filter(|job| job.is_waiting()) {
-                let (key, lane) = (key(job), &mut self.lanes[job.scope.index()]);
-                lane.jobs.insert((key, id));
-                lane.unsettled.push(id);
-                self.places.insert(id, (job.scope, key));
-            }
+            self.put(
+                id,
+                cluster
+                    .job(id)
+                    .filter(|job| job.is_waiting())
+                    .and_then(|job| Some((job.scope, key(job)?))),
+            );
         }
     }
 
-    /// Starts jobs in order, and says why the others wait.
+    /// Adds a waiting job that [`update_some`](Self::update_some) left out, or changes its key.
+    pub fn insert(&mut self, job: &Job, key: K) {
+        self.put(job.id, Some((job.scope, key)));
+        self.stir();
+    }
+
+    /// Takes a job out although it still waits.
+    pub fn remove(&mut self, job: JobId) {
+        self.put(job, None);
+    }
+
+    fn put(&mut self, id: JobId, place: Option<(ScopeId, K)>) {
+        if let Some((scope, key)) = self.places.remove(&id) {
+            self.lanes[scope.index()].jobs.remove(&(key, id));
+        }
+        if let Some((scope, key)) = place {
+            let lane = &mut self.lanes[scope.index()];
+            lane.jobs.insert((key, id));
+            lane.unsettled.push(id);
+            self.places.insert(id, (scope, key));
+        }
+    }
+
+    /// Names nodes that these jobs are not put on, so that scopes which have only those in common do
+    /// not stir each other. Call it before the update, in a round in which the layout has changed.
+    pub fn disregard(&mut self, mut nodes: Vec<NodeId>) {
+        nodes.sort_unstable();
+        self.disregarded = nodes;
+    }
+
+    /// Has the next walk cover every scope, for when the policy's own reasons have changed.
+    pub fn stir(&mut self) {
+        self.lanes.iter_mut().for_each(|lane| lane.stirred = true);
+    }
+
+    /// How many jobs it holds.
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    /// Whether it holds no job.
+    pub fn is_empty(&self) -> bool {
+        self.places.is_empty()
+    }
+
+    /// Whether any of its jobs could use this node.
+    pub fn wants(&self, cluster: &Cluster, node: NodeId) -> bool {
+        self.lanes
+            .iter()
+            .zip(&cluster.scopes)
+            .any(|(lane, scope)| !lane.jobs.is_empty() && scope.nodes.binary_search(&node).is_ok())
+    }
+
+    /// Visits jobs in order, in the scopes where something has changed since the last walk.
     ///
-    /// A job that does not fit keeps every later job off the nodes it could use, so tenants with
-    /// nodes of their own do not block each other. A job that no other job's end would make room
-    /// for, or whose owner is at a limit, is passed over.
-    pub fn start_strictly(&mut self, round: &mut Round, reason: &str) {
-        let (cluster, room_was_made) = (round.cluster(), round.has_plans());
-        let Self { lanes, places, kept_in, passes } = self;
-        *passes += 1;
+    /// `visit` should start each job or say why it waits. The jobs it does not reach are said to be
+    /// queued behind others.
+    pub fn walk<'a>(
+        &mut self,
+        round: &mut Round<'a>,
+        mut visit: impl FnMut(&mut Round<'a>, &'a Job) -> Onward,
+    ) {
+        let (cluster, room_was_made) = (round.cluster(), round.has_freed());
         let (mut cursors, mut heads, mut unsettled) = (Vec::new(), BinaryHeap::new(), Vec::new());
-        for lane in lanes.iter_mut().filter(|lane| lane.stirred || room_was_made) {
+        for lane in self.lanes.iter_mut().filter(|lane| lane.stirred || room_was_made) {
             lane.stirred = false;
             unsettled.append(&mut lane.unsettled);
             let mut jobs = lane.jobs.iter();
@@ -82,32 +162,62 @@ impl<K: Ord + Copy> Queue<K> {
 
         let mut visited = Vec::new();
         while let Some(Reverse(((_, id), lane))) = heads.pop() {
-            let Some(job) = cluster.job(id) else { continue };
-            let nodes = &cluster.scope(job).nodes;
-            if nodes.iter().all(|node| kept_in[node.index()] == *passes) {
-                continue;
-            }
+            let (jobs, unsettled) = &mut cursors[lane];
             visited.push(id);
-            cursors[lane].1.push(id);
-            match round.place_on(job, |node| kept_in[node.index()] != *passes) {
-                Ok(allocation) => round.propose(Plan::new(reason).start(id, allocation)),
-                Err(NoRoom::Busy) => {
-                    round.note(id, NoRoom::Busy.reason());
-                    nodes.iter().for_each(|node| kept_in[node.index()] = *passes);
-                    continue;
-                }
-                Err(passed_over) => round.note(id, passed_over.reason()),
+            unsettled.push(id);
+            if cluster.job(id).is_some_and(|job| visit(round, job) == Onward::Next) {
+                heads.extend(jobs.next().map(|&next| Reverse((next, lane))));
             }
-            heads.extend(cursors[lane].0.next().map(|&next| Reverse((next, lane))));
         }
 
         visited.sort_unstable();
-        for id in unsettled
-            .into_iter()
-            .filter(|id| visited.binary_search(id).is_err() && places.contains_key(id))
-        {
-            round.note(id, BEHIND);
+        for id in unsettled {
+            if visited.binary_search(&id).is_err() && self.places.contains_key(&id) {
+                round.note(id, BEHIND);
+            }
         }
+    }
+
+    /// Starts jobs in order, and says why the others wait.
+    ///
+    /// A job that does not fit keeps every later job off the nodes it could use, so tenants with
+    /// nodes of their own do not block each other. A job that no other job's end would make room
+    /// for, or whose owner is at a limit, is passed over.
+    pub fn start_strictly(&mut self, round: &mut Round, reason: &str) {
+        let (mut blocked, mut skipped) = (Vec::<(&Job, Cow<[NodeId]>)>::new(), 0);
+        self.walk(round, |round, job| {
+            let is_open =
+                |node: NodeId| !blocked.iter().any(|(_, kept)| kept.binary_search(&node).is_ok());
+            let needs_what_is_kept = |(ahead, _): &(&Job, _)| {
+                ahead.scope == job.scope
+                    && job.request.gpus > 0
+                    && job.request.gpu_memory >= ahead.request.gpu_memory
+            };
+            if blocked.iter().any(needs_what_is_kept) {
+                round.note(job.id, BEHIND);
+                skipped += 1;
+                return if skipped < LOOK_PAST { Onward::Next } else { Onward::SkipScope };
+            }
+            match round.place_on(job, is_open) {
+                Ok(allocation) => round.propose(Plan::new(reason).start(job.id, allocation)),
+                Err(NoRoom::Busy) => {
+                    let kept = round.usable_nodes(job);
+                    round.note(
+                        job.id,
+                        if kept.iter().copied().any(is_open) {
+                            NoRoom::Busy.reason()
+                        } else {
+                            BEHIND
+                        },
+                    );
+                    let keeps_all = matches!(kept, Cow::Borrowed(_));
+                    blocked.push((job, kept));
+                    return if keeps_all { Onward::SkipScope } else { Onward::Next };
+                }
+                Err(passed_over) => round.note(job.id, passed_over.reason()),
+            }
+            Onward::Next
+        });
     }
 
     /// The waiting jobs that come before this one and compete for its nodes, in no order.

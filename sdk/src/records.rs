@@ -10,6 +10,8 @@ use crate::{JobId, Mib, Outcome, Request, Span, Time};
 pub struct Profile {
     /// Percent of the time that a kernel ran, averaged over its GPUs.
     pub gpu_utilization: Option<f64>,
+    /// The same over about the last half minute of its present run, whether shared or not.
+    pub recent_gpu_utilization: Option<f64>,
     /// Percent of the time that GPU memory was being read or written.
     pub memory_utilization: Option<f64>,
     /// The peak on any one GPU.

@@ -1,7 +1,7 @@
 //! One call of the policy: what changed, and the answer being put together.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::occupancy::{Direction, Occupancy};
 use crate::placement::Placement;
@@ -21,6 +21,8 @@ pub(crate) struct News {
     pub scopes: Vec<ScopeId>,
     /// Whether anything happened that is not about one job.
     pub is_general: bool,
+    pub layout_changed: bool,
+    pub trained: Option<bool>,
 }
 
 impl News {
@@ -35,7 +37,7 @@ impl News {
         self.changed.clear();
         self.rejections.clear();
         self.scopes.clear();
-        Self { is_general: false, ..self }
+        Self { is_general: false, layout_changed: false, trained: None, ..self }
     }
 }
 
@@ -45,6 +47,7 @@ pub(crate) struct Answer {
     pub waiting: Vec<(JobId, String)>,
     pub wake_at: Option<Time>,
     pub blob: Option<Vec<u8>>,
+    pub train: bool,
 }
 
 /// One call of the policy.
@@ -57,6 +60,7 @@ pub struct Round<'a> {
     occupancy: &'a mut Occupancy,
     reasons: &'a mut Reasons,
     answer: Answer,
+    planned: BTreeSet<JobId>,
 }
 
 impl<'a> Round<'a> {
@@ -66,7 +70,14 @@ impl<'a> Round<'a> {
         occupancy: &'a mut Occupancy,
         reasons: &'a mut Reasons,
     ) -> Self {
-        Self { cluster, news, occupancy, reasons, answer: Answer::default() }
+        Self {
+            cluster,
+            news,
+            occupancy,
+            reasons,
+            answer: Answer::default(),
+            planned: BTreeSet::new(),
+        }
     }
 
     pub(crate) fn finish(self) -> Answer {
@@ -107,7 +118,74 @@ impl<'a> Round<'a> {
 
     /// Like [`place`](Self::place), on the nodes for which `open` is true.
     pub fn place_on(&self, job: &Job, open: impl Fn(NodeId) -> bool) -> Result<Allocation, NoRoom> {
-        Placement::new(self.cluster, self.occupancy, job).find(open)
+        Placement::new(self.cluster, self.occupancy, job).find(|_| true, open)
+    }
+
+    /// Like [`place`](Self::place), as if there were only the nodes for which `exists` is true. So a
+    /// job that they could never hold gives [`NoRoom::OutOfService`].
+    pub fn place_within(
+        &self,
+        job: &Job,
+        exists: impl Fn(NodeId) -> bool,
+    ) -> Result<Allocation, NoRoom> {
+        Placement::new(self.cluster, self.occupancy, job).find(exists, |_| true)
+    }
+
+    /// The nodes of a job's scope that have GPUs of the kind and size it needs, if it needs any.
+    pub fn usable_nodes(&self, job: &Job) -> Cow<'a, [NodeId]> {
+        let (placement, nodes) =
+            (Placement::new(self.cluster, self.occupancy, job), &self.cluster.scope(job).nodes);
+        match nodes.iter().all(|&node| placement.could_use(node)) {
+            true => Cow::Borrowed(nodes),
+            false => nodes.iter().copied().filter(|&node| placement.could_use(node)).collect(),
+        }
+    }
+
+    /// The GPUs of a running job, if the host would let a waiting one join it there.
+    pub fn place_beside(&self, job: &Job, partner: &Job) -> Option<Allocation> {
+        Placement::new(self.cluster, self.occupancy, job).beside(partner)
+    }
+
+    /// Supposes that running jobs end in some order. Returns those that must end before a job fits,
+    /// and where it would then go.
+    pub fn place_eventually<'j>(
+        &mut self,
+        job: &Job,
+        mut leaving: impl Iterator<Item = &'j Job>,
+    ) -> Option<(Vec<&'j Job>, Allocation)> {
+        let mut gone: Vec<&Job> = Vec::new();
+        let (mut too_few, mut enough, mut supposed) = (None, None, 0);
+        // Double the number until it is enough, and then halve the gap.
+        loop {
+            let wanted = match (too_few, &enough) {
+                (None, None) => 0,
+                (Some(few), None) => 2 * few + 1,
+                (Some(few), Some((many, _))) if few + 1 < *many => usize::midpoint(few, *many),
+                _ => break,
+            };
+            gone.extend(leaving.by_ref().take(wanted.saturating_sub(gone.len())));
+            let wanted = wanted.min(gone.len());
+            if too_few == Some(wanted) {
+                break;
+            }
+            self.suppose_gone(&gone, std::mem::replace(&mut supposed, wanted), wanted);
+            match self.place(job) {
+                Ok(allocation) => enough = Some((wanted, allocation)),
+                Err(_) => too_few = Some(wanted),
+            }
+        }
+        self.suppose_gone(&gone, supposed, 0);
+        let (count, allocation) = enough?;
+        gone.truncate(count);
+        Some((gone, allocation))
+    }
+
+    /// Goes from supposing that the first `from` of some jobs are gone to the first `to`.
+    fn suppose_gone(&mut self, jobs: &[&Job], from: usize, to: usize) {
+        let direction = if to > from { Direction::Return } else { Direction::Take };
+        for job in &jobs[from.min(to)..from.max(to)] {
+            self.occupancy.book(&self.cluster.nodes, job, job.claim(), direction);
+        }
     }
 
     /// Like [`place`](Self::place), supposing that some actions came first.
@@ -121,7 +199,13 @@ impl<'a> Round<'a> {
     /// Proposes a plan.
     pub fn propose(&mut self, plan: Plan) {
         self.suppose(&plan.actions, Direction::Take);
+        self.planned.extend(plan.actions.iter().map(Action::job));
         self.answer.plans.push(plan);
+    }
+
+    /// Whether a plan of this round names the job.
+    pub fn has_plan_for(&self, job: JobId) -> bool {
+        self.planned.contains(&job)
     }
 
     /// Says why a job waits. Repeating a reason is cheap: only changes reach the host.
@@ -146,21 +230,36 @@ impl<'a> Round<'a> {
         self.answer.blob = Some(blob);
     }
 
-    pub(crate) fn has_plans(&self) -> bool {
-        !self.answer.plans.is_empty()
+    /// Asks for a call of [`Policy::train`](crate::Policy::train). Ask in every round until
+    /// [`trained`](Self::trained) says that it has happened.
+    pub fn ask_to_train(&mut self) {
+        self.answer.train = true;
     }
 
-    /// Visits the scopes in which jobs might now be placed otherwise than in the previous round.
-    pub(crate) fn for_each_stirred_scope(&self, mut visit: impl FnMut(ScopeId)) {
-        let islands = &self.cluster.islands;
-        let everywhere = self.news.is_general || self.occupancy.is_limited;
-        for (island, scope) in islands.iter().zip(0..) {
-            if everywhere
-                || self.news.scopes.iter().any(|changed| islands[changed.index()] == *island)
-            {
-                visit(ScopeId(scope));
-            }
-        }
+    /// Whether a training that has just ended replaced the blob; none if none has ended.
+    pub fn trained(&self) -> Option<bool> {
+        self.news.trained
+    }
+
+    /// Whether a node or a scope is new or has changed.
+    pub fn layout_changed(&self) -> bool {
+        self.news.layout_changed
+    }
+
+    /// Whether no job claims any of a node's GPUs, or is proposed to.
+    pub fn is_idle(&self, node: NodeId) -> bool {
+        self.occupancy.nodes[node.index()].claims.iter().all(|&claims| claims <= 0)
+    }
+
+    /// The scopes of the jobs that have changed; none if any job at all might now be placed otherwise.
+    pub(crate) fn changed_scopes(&self) -> Option<&'a [ScopeId]> {
+        (!self.news.is_general && !self.occupancy.is_limited).then_some(&self.news.scopes)
+    }
+
+    /// Whether a plan of this round could have made room.
+    pub(crate) fn has_freed(&self) -> bool {
+        let mut actions = self.answer.plans.iter().flat_map(|plan| &plan.actions);
+        actions.any(|action| matches!(action, Action::Stop(..) | Action::Resize(..)))
     }
 
     fn suppose(&mut self, actions: &[Action], direction: Direction) {

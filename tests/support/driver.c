@@ -30,10 +30,10 @@ typedef struct { uint32_t pid; uint64_t time; uint32_t gpu, memory, encoder, dec
 typedef struct { uint32_t version; uint64_t total, reserved, free, used; } Memory;
 typedef struct { char legacy[16]; uint32_t domain, bus, device, id, subsystem; char name[32]; } Pci;
 
-static Gpu gpus[MAX];
-static Process processes[MAX];
-static Failure failures[MAX];
-static int gpu_count, process_count, failure_count;
+static __thread Gpu gpus[MAX];
+static __thread Process processes[MAX];
+static __thread Failure failures[MAX];
+static __thread int gpu_count, process_count, failure_count;
 
 static FILE *open_beside(const char *name, long number, const char *mode) {
     Dl_info self;

@@ -89,10 +89,12 @@ fn request(submission: &Submission, user: &str, config: &Config) -> Result<Reque
             .unwrap_or_default()
     };
     Ok(Request {
-        name: submission
-            .name
-            .clone()
-            .unwrap_or_else(|| one_line(&program_name().to_string_lossy(), NAME_CHARS)),
+        name: submission.name.clone().unwrap_or_else(|| {
+            one_line(
+                program_name().to_string_lossy().split(' ').next().unwrap_or_default(),
+                NAME_CHARS,
+            )
+        }),
         user: user.into(),
         tenant: tenant.into(),
         gpus,
@@ -133,8 +135,16 @@ fn program(submission: Submission) -> Result<Program, String> {
     if !directory.as_path().is_absolute() {
         return Err("`directory` must be an absolute path".into());
     }
+    let log = log.map(|log| directory.as_path().join(log.as_path()));
+    if log.as_ref().is_some_and(|log| {
+        ["/proc", "/dev/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr"]
+            .iter()
+            .any(|own| log.starts_with(own))
+    }) {
+        return Err("`log` must be a file: a job does not share your streams. Follow it with `hotberth logs -f`".into());
+    }
     Ok(Program {
-        log: log.map(|log| directory.as_path().join(log.as_path()).into()),
+        log: log.map(Into::into),
         command,
         directory,
         environment,

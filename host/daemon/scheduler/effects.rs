@@ -4,7 +4,7 @@ use super::{Deed, Scheduler};
 use crate::api::Run;
 use crate::daemon::record::{Attempt, Ending};
 use crate::engine::{Effect, Warrant};
-use crate::model::{Job, PastJob, Phase};
+use crate::model::{Job, JobId, Outcome, PastJob, Phase};
 use crate::node::attempt::Wish;
 use crate::node::ports;
 
@@ -12,8 +12,13 @@ impl Scheduler {
     pub(super) fn follow_effects(&mut self) {
         let mut effects = Vec::new();
         self.engine.drain_effects(&mut effects);
+        let mut must_go_on = false;
         for effect in effects {
             match effect {
+                Effect::Stop { job, .. } | Effect::Kill(job) if self.call_off_launch(job) => {
+                    self.take_back(job, None);
+                    must_go_on = true;
+                }
                 Effect::Launch { job, warrant } => self.begin_run(&job, warrant),
                 Effect::Stop { job, mode, warrant } => {
                     tracing::info!(%job, policy = warrant.policy.name, %mode, "stopping: {}", warrant.reason);
@@ -37,8 +42,21 @@ impl Scheduler {
                 }
                 Effect::Ejected(ejection) => self.note_ejection(*ejection),
                 Effect::Saved(policy) => _ = self.unsaved.blobs.insert(policy),
+                Effect::Train(lesson) => self.train(lesson),
             }
         }
+        if must_go_on {
+            self.follow_effects();
+        }
+    }
+
+    /// Whether the job had yet to be launched.
+    fn call_off_launch(&mut self, job: JobId) -> bool {
+        let queued = self
+            .deeds
+            .extract_if(.., |deed| matches!(deed, Deed::Launch(id) if *id == job))
+            .count();
+        self.postponed.remove(&job).is_some() || queued > 0
     }
 
     fn begin_run(&mut self, job: &Job, Warrant { policy, reason }: Warrant) {
@@ -99,7 +117,7 @@ impl Scheduler {
             .filter(|_| ran_to_its_end)
             .unwrap_or(past.ended);
         progress.ending = Some(Ending { at, outcome: past.outcome, sequence: past.sequence });
-        progress.remark.take_if(|_| past.outcome != crate::model::Outcome::Failed);
+        progress.remark.take_if(|_| past.outcome != Outcome::Failed);
         (progress.frozen, progress.stopping) = (false, None);
         tracing::info!(job = %past.id, "{}{}", past.outcome, progress.remark.as_ref().map(|remark| format!(": {remark}")).unwrap_or_default());
         // Only a frozen job ends with its processes still there.

@@ -17,7 +17,10 @@ impl Scheduler {
     pub(super) fn perform(&mut self, deed: Deed) {
         match deed {
             Deed::Launch(job) => match self.describe_launch(job) {
-                Ok(launch) => self.follow(job, Origin::New(Box::new(launch))),
+                Ok(launch) => {
+                    self.jobs.entry(job).and_modify(|record| record.progress.remark = None);
+                    self.follow(job, Origin::New(Box::new(launch)));
+                }
                 Err(error) => {
                     (self.context.tell)(job, News::Exited(Exit::failure(format!("{error:#}"))))
                 }

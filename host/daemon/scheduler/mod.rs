@@ -35,7 +35,7 @@ use crate::node::wall_clock;
 
 /// How many requests may share one decision and one write.
 const BATCH: usize = 256;
-const RETRY_WRITE: Span = Span::from_secs(1);
+const RETRY: Span = Span::from_secs(1);
 
 /// Returns what to do once its consequences are stored.
 type Task = Box<dyn FnOnce(&mut Scheduler) -> Box<dyn FnOnce() + Send> + Send>;
@@ -118,12 +118,15 @@ pub struct Scheduler {
     jobs: BTreeMap<JobId, Record>,
     unsaved: Unsaved,
     deeds: Vec<Deed>,
+    /// Launches that the host could not make, with when to try again.
+    postponed: BTreeMap<JobId, Time>,
     waiters: BTreeMap<JobId, Vec<oneshot::Sender<()>>>,
     office: policies::Office,
     gpus: Vec<(Device, GpuState)>,
     /// To the attempts that are being followed.
     lines: BTreeMap<JobId, UnboundedSender<Wish>>,
     context: attempt::Context,
+    handle: Handle,
     runtime: tokio::runtime::Handle,
     cgroup: Option<Cgroup>,
     boot_id: String,
@@ -134,8 +137,14 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn run(mut self, Inbox(inbox): Inbox) {
         while !self.stopped {
-            let retry = self.unsaved.failure.as_ref().map(|_| self.engine.now() + RETRY_WRITE);
-            let wake = self.engine.next_wake().into_iter().chain(retry).min();
+            let retry = self.unsaved.failure.as_ref().map(|_| self.engine.now() + RETRY);
+            let wake = self
+                .engine
+                .next_wake()
+                .into_iter()
+                .chain(retry)
+                .chain(self.postponed.values().copied())
+                .min();
             let first = match inbox
                 .recv_timeout(wake.map_or(Duration::MAX, |wake| (wake - self.clock.now()).into()))
             {
@@ -165,7 +174,10 @@ impl Scheduler {
             self.engine.schedule();
         }
         self.follow_effects();
-        let saved = self.save().is_ok();
+        let (saved, now) = (self.save().is_ok(), self.engine.now());
+        self.deeds.extend(
+            self.postponed.extract_if(.., |_, due| *due <= now).map(|(job, _)| Deed::Launch(job)),
+        );
         for deed in std::mem::take(&mut self.deeds) {
             // Cancelling may be the very way to free a full disk.
             let is_urgent =

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use nix::sys::signal::Signal;
 
-use super::{Deed, Scheduler};
+use super::{Deed, RETRY, Scheduler};
+use crate::api::State;
 use crate::engine::Pause;
 use crate::model::{Gpu, GpuId, JobId, NodeId, Outcome, Phase, Profile, Span, StopMode};
 use crate::node::attempt::News;
@@ -64,9 +65,17 @@ impl Scheduler {
         }
         let Some(record) = self.jobs.get(&job).filter(|record| record.progress.ending.is_none())
         else {
-            return;
+            // It was cancelled while frozen, and its processes have only now gone.
+            let record = self.jobs.get(&job).cloned().or_else(|| self.store.job(job).ok()?);
+            let files = record
+                .filter(|_| !self.lines.contains_key(&job))
+                .map(|record| self.state.attempt(&record.attempt_name()));
+            return self.deeds.extend(files.map(Deed::Remove));
         };
         match news {
+            News::Exited(exit) if exit.amid_shutdown && exit.cause == Cause::OwnAccord => {
+                self.take_reboot(job)
+            }
             News::Exited(exit) => self.take_exit(job, exit),
             News::NeverStarted => self.take_back(job, None),
             News::ThawPutOff(reason) => {
@@ -116,7 +125,36 @@ impl Scheduler {
         self.engine.paused(job, Pause { preempted: true, frozen });
     }
 
+    /// Whatever its exit code, a job that the machine's shutdown ended has not finished.
+    pub(super) fn take_reboot(&mut self, job: JobId) {
+        let reason = "the machine restarted while it ran";
+        if !self
+            .jobs
+            .get(&job)
+            .is_some_and(|record| record.request.interrupt.allows(StopMode::Restart))
+        {
+            return self.take_exit(job, Exit::failure(reason.into()));
+        }
+        self.end_attempt(job);
+        self.remark(job, reason.into());
+        self.engine.paused(job, Pause { preempted: false, frozen: false });
+    }
+
+    /// The job keeps its place, since any other would fare no better there.
+    fn postpone(&mut self, job: JobId, reason: &str) {
+        match self.jobs.get_mut(&job).filter(|record| record.state() == State::Running) {
+            Some(record) => {
+                record.progress.remark = Some(format!("its launch waits: {reason}"));
+                self.postponed.insert(job, self.engine.now() + RETRY);
+            }
+            None => self.take_back(job, None),
+        }
+    }
+
     pub(super) fn take_exit(&mut self, job: JobId, exit: Exit) {
+        if let Cause::Hindrance(reason) = &exit.cause {
+            return self.postpone(job, reason);
+        }
         let before = self
             .jobs
             .get(&job)

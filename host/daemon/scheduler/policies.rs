@@ -6,7 +6,7 @@ use super::Scheduler;
 use crate::api::{self, PolicyStatus};
 use crate::daemon::library::Loaded;
 use crate::daemon::store::{Appointment, EJECTIONS_KEPT};
-use crate::engine::{Briefing, Ejection, Fault, Identity, Policy, Understudy};
+use crate::engine::{Briefing, Ejection, Fault, Identity, Lesson, Policy, Understudy};
 use crate::model::Time;
 
 #[derive(Default)]
@@ -45,6 +45,19 @@ impl Scheduler {
         self.office.refusal = None;
         self.note_change();
         Ok(())
+    }
+
+    /// A failure ejects nothing: the policy goes on with what it knew.
+    pub(super) fn train(&self, lesson: Lesson) {
+        let handle = self.handle.clone();
+        self.runtime.spawn_blocking(move || {
+            let learnt = lesson.run();
+            match &learnt.blob {
+                Ok(_) => tracing::info!(policy = learnt.policy, "the policy has trained"),
+                Err(fault) => tracing::warn!(policy = learnt.policy, "training failed: {fault}"),
+            }
+            handle.tell(|scheduler| scheduler.engine.trained(learnt));
+        });
     }
 
     pub fn note_refusal(&mut self, refusal: String) {

@@ -15,12 +15,12 @@ use crate::daemon::machine::Machine;
 use crate::daemon::record::Record;
 use crate::daemon::state_dir::StateDir;
 use crate::daemon::store::{Appointment, Contents, Store};
-use crate::engine::{Engine, Journal, Pause, Policy};
-use crate::model::{JobId, Mib, NodeId, Phase, Slot, Status, StopMode, Time};
+use crate::engine::{Engine, Journal, Policy};
+use crate::model::{JobId, Mib, NodeId, Phase, Slot, Status, Time};
 use crate::node::attempt::{self, Origin, Remains, Wish};
 use crate::node::device::Device;
 use crate::node::monitor::Monitor;
-use crate::node::protocol::{self, Exit, Order};
+use crate::node::protocol::{self, Cause, Exit, Order};
 use crate::node::sampler::{GpuState, Sampler};
 
 pub struct Parts {
@@ -65,7 +65,7 @@ impl Scheduler {
         engine.records_mut().blobs.extend(contents.blobs);
 
         let sampler = Sampler::new(machine.driver, &machine.devices, config.warm_up);
-        let (for_findings, for_news) = (handle.clone(), handle);
+        let (for_findings, for_news) = (handle.clone(), handle.clone());
         let monitor = Monitor::spawn(sampler, config.sample_every.into(), move |findings| {
             for_findings.tell(|scheduler| scheduler.take_findings(findings));
         })?;
@@ -110,6 +110,8 @@ impl Scheduler {
                 tell,
                 promised_ram: Arc::new(Mib(0).into()),
             },
+            handle,
+            postponed: BTreeMap::new(),
             runtime,
             cgroup: machine.cgroup,
             boot_id: crate::node::boot_id(),
@@ -181,22 +183,17 @@ impl Scheduler {
                     progress.stopping.map(Wish::Stop).or((!progress.frozen).then_some(Wish::Thaw));
                 self.deeds.extend(wish.map(|wish| Deed::Wish(id, wish)));
             }
-            Remains::Exited(exit) => self.take_exit(id, exit),
-            // A power cut may have taken the record with it.
-            Remains::NeverStarted if !rebooted => self.take_back(id, None),
-            _ if rebooted && request.interrupt.allows(StopMode::Restart) => {
-                self.end_attempt(id);
-                self.remark(id, "the machine restarted while it ran".into());
-                self.engine.paused(id, Pause { preempted: false, frozen: false });
+            Remains::Exited(exit)
+                if !(rebooted && exit.amid_shutdown && exit.cause == Cause::OwnAccord) =>
+            {
+                self.take_exit(id, exit)
             }
+            // A power cut may have taken the record with it.
+            _ if rebooted => self.take_reboot(id),
+            Remains::NeverStarted => self.take_back(id, None),
             _ => {
                 cgroup.inspect(|cgroup| cgroup.destroy());
-                let reason = if rebooted {
-                    "the machine restarted while it ran"
-                } else {
-                    "its supervisor was killed"
-                };
-                self.take_exit(id, Exit::failure(reason.into()));
+                self.take_exit(id, Exit::failure("its supervisor was killed".into()));
             }
         }
         Ok(())

@@ -157,6 +157,38 @@ fn failures_fall_back_to_the_last_good_policy_and_then_to_native_code_in_one_rou
 }
 
 #[test]
+fn one_training_runs_at_a_time_and_its_result_becomes_the_blob() {
+    let mut rig = Rig::new(CAN_ALL);
+    for _ in 0..2 {
+        rig.puppet.will_answer(Ok(Decision { train: true, ..Decision::default() }));
+        rig.submit(plain());
+        rig.engine.schedule();
+    }
+    let [Effect::Train(lesson)] = &rig.effects()[..] else { panic!("expected one lesson") };
+    rig.engine.trained(lesson.run());
+    rig.engine.schedule();
+    assert_eq!(*rig.engine.records().blobs["puppet"], *b"learnt");
+    assert!(matches!(rig.puppet.heard().last(), Some(Event::Trained(true))));
+}
+
+#[test]
+fn a_stopping_job_counts_against_its_owners_limit_until_it_has_left() {
+    let mut rig = Rig::new(CAN_ALL);
+    rig.engine.set_tenant(Tenant { max_gpus: Some(1), ..Tenant::unlisted(DEFAULT_TENANT) });
+    let (victim, next) = (rig.running(consenting(Interrupt::Restart), &[0]), rig.submit(plain()));
+    assert_eq!(
+        [Action::Stop(victim, StopMode::Restart), start(next, &[1])]
+            .map(|action| rig.propose(vec![action])),
+        [None; 2]
+    );
+    rig.engine.schedule();
+    assert_eq!(rig.phase(next), Some(Phase::Reserved));
+    rig.engine.paused(victim, PREEMPTED);
+    rig.engine.schedule();
+    assert_eq!(rig.phase(next), Some(Phase::Running));
+}
+
+#[test]
 fn a_policy_gets_three_more_tries_after_an_invalid_plan() {
     for (invalid, is_ejected) in [(3, false), (4, true)] {
         let mut rig = Rig::new(CAN_ALL);

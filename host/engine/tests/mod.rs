@@ -67,6 +67,10 @@ impl Instance for Puppet {
     fn explain(&mut self, _: Call<'_>, _: JobId) -> Result<Option<Explanation>, Fault> {
         Ok(None)
     }
+
+    fn train(&mut self, _: Call<'_>) -> Result<Option<Vec<u8>>, Fault> {
+        Ok(Some(b"learnt".into()))
+    }
 }
 
 /// Two nodes, each with 8 cores, an `a100` of 1,000 MiB and a `t4` of unknown memory. The second is

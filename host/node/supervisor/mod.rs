@@ -34,6 +34,8 @@ const RECORD_BYTES: usize = 4_096;
 const STRAGGLER_GRACE: Duration = Duration::from_secs(5);
 /// A process that survives SIGKILL for this long is stuck in the kernel, and is left there.
 const UNKILLABLE: Duration = Duration::from_secs(30);
+/// How long systemd waits between SIGTERM and SIGKILL.
+const SHUTDOWN_TIME: Duration = Duration::from_secs(90);
 const ENDING_POLL: Duration = Duration::from_millis(50);
 
 pub fn run() -> Result<()> {
@@ -45,20 +47,22 @@ pub fn run() -> Result<()> {
     setsid()?;
     prctl::set_name(c"hotberth-job")?;
     prctl::set_child_subreaper(true)?;
-    let children = SignalFd::with_flags(
-        &SigSet::from(Signal::SIGCHLD),
+    let signals = SignalFd::with_flags(
+        &SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]),
         SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,
     )?;
     line.send(&Report::Hello { pid: std::process::id(), frozen: None });
 
     let record = create_record(&launch);
-    let started = record
+    let prepared = record
         .as_ref()
         .map_err(|error| format!("{error:#}"))
-        .and_then(|_| spawn::spawn(&launch).map_err(|error| format!("{error:#}")));
-    let exit = match started {
-        Ok(first) => Supervisor::new(&launch, &mut line, first).watch(&children),
-        Err(reason) => Exit::failure(crate::text::one_line(&reason, RECORD_BYTES / 8)),
+        .and_then(|_| spawn::prepare(&launch).map_err(|error| format!("{error:#}")));
+    let brief = |reason: String| crate::text::one_line(&reason, RECORD_BYTES / 8);
+    let exit = match prepared.map(|prepared| spawn::spawn(&launch, prepared)) {
+        Ok(Ok(first)) => Supervisor::new(&launch, &mut line, first).watch(&signals),
+        Ok(Err(error)) => Exit::failure(brief(format!("{error:#}"))),
+        Err(reason) => Exit::new(Cause::Hindrance(brief(reason))),
     };
     launch.cgroup.iter().for_each(|cgroup| cgroup.destroy());
     // This leaves one that holds anything.
@@ -88,7 +92,9 @@ fn create_record(launch: &Launch) -> Result<File> {
     let created = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&launch.record);
     let filled =
         created.and_then(|mut record| record.write_all(&[b' '; RECORD_BYTES]).map(|()| record));
-    filled.with_context(|| format!("cannot write {}", launch.record.display()))
+    filled
+        .inspect_err(|_| _ = fs::remove_file(&launch.record))
+        .with_context(|| format!("cannot write {}", launch.record.display()))
 }
 
 struct Supervisor<'a> {
@@ -101,6 +107,8 @@ struct Supervisor<'a> {
     /// Freezes and thaws that wait for the freezer.
     backlog: VecDeque<Order>,
     ending: Option<Ending>,
+    /// When we last got SIGTERM.
+    terminated: Option<Instant>,
 }
 
 struct Ending {
@@ -122,10 +130,11 @@ impl<'a> Supervisor<'a> {
             freezer: Freezer::new(launch.cuda_library.clone(), launch.freeze_timeout),
             backlog: VecDeque::new(),
             ending: None,
+            terminated: None,
         }
     }
 
-    fn watch(mut self, children: &SignalFd) -> Exit {
+    fn watch(mut self, signals: &SignalFd) -> Exit {
         // Reaping comes first, so that a job that has just finished is not taken for preempted.
         while self.reap()
             && self.ending.as_ref().is_none_or(|ending| ending.kill_at.elapsed() < UNKILLABLE)
@@ -142,9 +151,11 @@ impl<'a> Supervisor<'a> {
                 self.end(Cause::TimeLimit, Signal::SIGTERM, self.launch.grace.into());
             }
             self.press_ending();
-            self.sleep(children);
+            self.sleep(signals);
         }
+        self.read_signals(signals);
         Exit {
+            amid_shutdown: self.terminated.is_some_and(|at| at.elapsed() <= SHUTDOWN_TIME),
             at: super::wall_clock(),
             cause: self.ending.map_or(Cause::OwnAccord, |ending| ending.cause),
             code: self.first_status.and_then(WaitStatus::exit_status),
@@ -266,7 +277,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    fn sleep(&self, children: &SignalFd) {
+    fn sleep(&mut self, signals: &SignalFd) {
         let wake = match self.ending {
             Some(_) => Some(Instant::now() + ENDING_POLL),
             None => self.running_limit().or(self.freezer.deadline()),
@@ -276,12 +287,20 @@ impl<'a> Supervisor<'a> {
         let timeout = pause.map_or(PollTimeout::NONE, |pause| {
             PollTimeout::try_from(pause).unwrap_or(PollTimeout::MAX)
         });
-        let descriptors = self.line.descriptors().chain([children.as_fd()]);
+        let descriptors = self.line.descriptors().chain([signals.as_fd()]);
         _ = poll(
             &mut descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect::<Vec<_>>(),
             timeout,
         );
-        while let Ok(Some(_)) = children.read_signal() {}
+        self.read_signals(signals);
+    }
+
+    fn read_signals(&mut self, signals: &SignalFd) {
+        while let Ok(Some(signal)) = signals.read_signal() {
+            if signal.ssi_signo == Signal::SIGTERM as u32 {
+                self.terminated = Some(Instant::now());
+            }
+        }
     }
 }
 

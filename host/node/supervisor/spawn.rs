@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -18,28 +19,51 @@ use nix::unistd::{self, AccessFlags, Gid, Pid, Uid};
 use crate::node::account::Account;
 use crate::node::protocol::Launch;
 
-pub fn spawn(launch: &Launch) -> Result<Pid> {
-    let mut log = open_log(launch)?;
-    start(launch, &log).inspect_err(|error| _ = writeln!(log, "hotberth: {error:#}"))
+/// What the host provides for a job.
+pub struct Prepared {
+    log: Option<File>,
+    cgroup: Option<File>,
 }
 
-fn open_log(launch: &Launch) -> Result<File> {
-    let mut options = OpenOptions::new();
-    // A pipe with no reader would block us for ever.
-    options.append(true).create(true).custom_flags((OFlag::O_NONBLOCK | OFlag::O_NOCTTY).bits());
-    let (path, opened) = match &launch.program.log {
-        None => (launch.log.as_path(), options.mode(0o600).open(&launch.log)),
-        Some(path) => {
-            umask(Mode::from_bits_truncate(launch.program.umask));
-            (path.as_path(), as_owner(launch.account.as_ref(), || options.open(path.as_path())))
-        }
+/// A failure here is not the job's fault.
+pub fn prepare(launch: &Launch) -> Result<Prepared> {
+    let made = |path: &Path| format!("cannot make {}", path.display());
+    make_checkpoint_directory(launch).with_context(|| made(&launch.checkpoints))?;
+    let log = launch
+        .program
+        .log
+        .is_none()
+        .then(|| open_log(&launch.log, 0o600).with_context(|| made(&launch.log)));
+    let cgroup =
+        launch.cgroup.as_ref().map(|cgroup| cgroup.create().with_context(|| made(&cgroup.0)));
+    Ok(Prepared { log: log.transpose()?, cgroup: cgroup.transpose()? })
+}
+
+pub fn spawn(launch: &Launch, Prepared { log, cgroup }: Prepared) -> Result<Pid> {
+    let own_log = || {
+        let path = launch.program.log.as_ref().context("it has no log")?.as_path();
+        umask(Mode::from_bits_truncate(launch.program.umask));
+        as_owner(launch.account.as_ref(), || open_log(path, 0o666))
+            .with_context(|| format!("cannot open the log {}", path.display()))
     };
-    let log = opened.with_context(|| format!("cannot open the log {}", path.display()))?;
+    let mut log = log.map_or_else(own_log, Ok)?;
+    start(launch, &log, cgroup).inspect_err(|error| _ = writeln!(log, "hotberth: {error:#}"))
+}
+
+fn open_log(path: &Path, mode: u32) -> io::Result<File> {
+    // A pipe with no reader would block us for ever.
+    let flags = OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+    let log = OpenOptions::new()
+        .append(true)
+        .create(true)
+        .mode(mode)
+        .custom_flags(flags.bits())
+        .open(path)?;
     fcntl(&log, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
     Ok(log)
 }
 
-fn start(launch: &Launch, log: &File) -> Result<Pid> {
+fn start(launch: &Launch, log: &File, cgroup: Option<File>) -> Result<Pid> {
     let Launch { program, account, .. } = launch;
     let directory = program.directory.as_path();
     let enterable = || {
@@ -49,8 +73,6 @@ fn start(launch: &Launch, log: &File) -> Result<Pid> {
     let found = as_owner(account.as_ref(), enterable)
         .with_context(|| format!("cannot enter the directory {}", directory.display()))?;
     ensure!(found.is_dir(), "{} is not a directory", directory.display());
-    make_checkpoint_directory(launch)
-        .with_context(|| format!("cannot make {}", launch.checkpoints.display()))?;
 
     let (name, arguments) = program.command.split_first().context("the command is empty")?;
     let mut command = Command::new(name.as_os_str());
@@ -62,11 +84,8 @@ fn start(launch: &Launch, log: &File) -> Result<Pid> {
     }
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
 
-    let cgroup = launch.cgroup.as_ref().map(|cgroup| {
-        cgroup.create().with_context(|| format!("cannot make the cgroup {}", cgroup.0.display()))
-    });
-    let preparation = Preparation {
-        cgroup: cgroup.transpose()?,
+    let transformation = Transformation {
+        cgroup,
         account: account.clone(),
         directory: CString::new(directory.as_os_str().as_bytes())?,
         umask: Mode::from_bits_truncate(program.umask),
@@ -74,10 +93,16 @@ fn start(launch: &Launch, log: &File) -> Result<Pid> {
     #[allow(unsafe_code, reason = "runs between fork and exec")]
     // SAFETY: the supervisor has one thread, so no lock can be held at the fork.
     unsafe {
-        command.pre_exec(move || preparation.apply())
+        command.pre_exec(move || transformation.apply())
     };
     let child =
-        command.spawn().with_context(|| format!("cannot run `{}`", name.as_os_str().display()))?;
+        command.spawn().with_context(|| {
+        // Everyone can read the reason, and a command that was quoted whole may hold a secret.
+        match name.as_os_str().to_string_lossy().split_once(' ') {
+            Some((first, _)) => format!("cannot run `{first} …`, which was given as one word; for a shell command, use sh -c"),
+            None => format!("cannot run `{}`", name.as_os_str().display()),
+        }
+    })?;
     Ok(Pid::from_raw(child.id() as i32))
 }
 
@@ -90,14 +115,14 @@ fn make_checkpoint_directory(launch: &Launch) -> io::Result<()> {
     }
 }
 
-struct Preparation {
+struct Transformation {
     cgroup: Option<File>,
     account: Option<Account>,
     directory: CString,
     umask: Mode,
 }
 
-impl Preparation {
+impl Transformation {
     fn apply(&self) -> io::Result<()> {
         self.cgroup.iter().try_for_each(|mut members| members.write_all(b"0"))?;
         unistd::setsid()?;

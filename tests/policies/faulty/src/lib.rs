@@ -23,12 +23,14 @@ const FAULTS: &[&str] = &[
     "stay-awake",
     "loop-in-explain",
     "loop-in-configure",
+    "trap-in-train",
 ];
 
 /// See the crate's description.
 pub struct Faulty {
     fault: String,
     queue: Queue<Time>,
+    has_trained: bool,
 }
 
 impl Policy for Faulty {
@@ -49,7 +51,7 @@ impl Policy for Faulty {
         if settings.get::<i64>("count")? < 0 {
             return Err("count must not be negative".into());
         }
-        Ok(Self { fault, queue: Queue::default() })
+        Ok(Self { fault, queue: Queue::default(), has_trained: false })
     }
 
     fn decide(&mut self, round: &mut Round) {
@@ -80,6 +82,13 @@ impl Policy for Faulty {
                 }
             }
             "never-schedule" => {}
+            "trap-in-train" => {
+                self.has_trained |= round.trained().is_some();
+                if !self.has_trained {
+                    round.ask_to_train();
+                }
+                self.queue.start_strictly(round, "first in line");
+            }
             "stay-awake" => round.wake_at(round.now() + Span::from_secs(600)),
             _ => self.queue.start_strictly(round, "first in line"),
         }
@@ -90,6 +99,10 @@ impl Policy for Faulty {
             spin();
         }
         None
+    }
+
+    fn train(&self, _: Time) -> Option<Vec<u8>> {
+        panic!("there is nothing to learn")
     }
 }
 

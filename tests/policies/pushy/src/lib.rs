@@ -95,7 +95,11 @@ impl Pushy {
             if victim.request.urgent || victim.request.interrupt.is_none() {
                 continue;
             }
-            let Some(mode) = victim.stop_mode(round.now()) else {
+            let Some(mode) = round
+                .cluster()
+                .stop_mode(victim)
+                .filter(|_| victim.is_past_minimum_run(round.now()))
+            else {
                 round.wake_at(victim.status.stoppable_from);
                 continue;
             };

@@ -1,0 +1,60 @@
+//! Lets a policy learn from the records while scheduling goes on.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Call, Effect, Engine, Fault, Policy, Records};
+use crate::model::{Event, Time};
+
+/// A training that has been asked for. It sees the records as they were then.
+#[derive(Clone)]
+pub struct Lesson {
+    policy: Arc<dyn Policy>,
+    now: Time,
+    records: Arc<Records>,
+}
+
+pub struct Learnt {
+    pub policy: String,
+    pub blob: Result<Option<Vec<u8>>, Fault>,
+}
+
+impl Lesson {
+    pub fn run(&self) -> Learnt {
+        let call = Call { now: self.now, records: &self.records, nodes: 0, jobs: 0 };
+        let blob = self.policy.instantiate().and_then(|mut instance| instance.train(call));
+        Learnt { policy: self.policy.identity().name.clone(), blob }
+    }
+}
+
+impl fmt::Debug for Lesson {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a lesson for {}", self.policy.identity().name)
+    }
+}
+
+impl Engine {
+    pub fn trained(&mut self, Learnt { policy, blob }: Learnt) {
+        self.is_training = false;
+        let replaced = blob.ok().flatten().map(|blob| self.save_blob(&policy, blob)).is_some();
+        if self.identity().name == policy {
+            self.emit(Event::Trained(replaced));
+        }
+    }
+
+    pub(super) fn begin_training(&mut self) {
+        if let Some(policy) = self.active_policy().filter(|_| !self.is_training).cloned() {
+            self.is_training = true;
+            self.effects.push(Effect::Train(Lesson {
+                policy,
+                now: self.now,
+                records: self.records.clone(),
+            }));
+        }
+    }
+
+    pub(super) fn save_blob(&mut self, policy: &str, blob: Vec<u8>) {
+        self.records_mut().blobs.insert(policy.into(), blob.into());
+        self.effects.push(Effect::Saved(policy.into()));
+    }
+}

@@ -1,0 +1,274 @@
+//! Lucid (Hu et al., ASPLOS 2023): low completion times without touching anybody's code.
+//!
+//! A new job first gets a short run in the [`pool`], where short jobs simply finish. Its counters
+//! then give it a sharing score from the [`tree`] and an [`estimate`] of its duration. The main
+//! queue is ordered by estimated GPU-seconds, and the [`binder`] packs light jobs together as eagerly
+//! as the [`forecast`] calls for.
+
+mod additive;
+mod binder;
+mod config;
+mod estimate;
+mod forecast;
+mod models;
+mod names;
+mod pool;
+mod tree;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use binder::Binder;
+use config::{Config, Packing};
+use hotberth_sdk::{
+    Allocation, Cluster, Description, Explanation, Job, JobId, NoRoom, Onward, Plan, Policy, Queue,
+    Round, Settings, Span, StopMode, Time, records,
+};
+use models::Models;
+use pool::Pool;
+use tree::{Counters, Score};
+
+/// How many jobs that find no room a walk of the queue goes past.
+const DEPTH: usize = 200;
+/// A running job's counters are first asked for after this time, and then at doubling intervals.
+const FIRST_LOOK: Span = Span::from_secs(3);
+
+/// What is known of an active job.
+struct Assessment {
+    counters: Counters,
+    was_seen_alone: bool,
+    score: Score,
+    /// Its priority: lowest first.
+    gpu_seconds: u64,
+    /// Whether it belongs in the pool.
+    is_new: bool,
+    /// It was in a pair that had to be separated.
+    is_unsociable: bool,
+    /// It was stopped in order to be packed.
+    is_moving: bool,
+}
+
+type Assessments = BTreeMap<JobId, Assessment>;
+
+/// See the module's description.
+pub struct Lucid {
+    config: Config,
+    models: Models,
+    known: Assessments,
+    /// Running jobs whose counters are not known yet, by when to ask again.
+    unprofiled: BTreeSet<(Time, JobId)>,
+    pool: Pool,
+    binder: Binder,
+    queue: Queue<u64>,
+    /// Whether the last walk left something that only time, or the pool's nodes, can change.
+    is_restless: bool,
+}
+
+impl Policy for Lucid {
+    fn describe() -> Description {
+        config::describe()
+    }
+
+    fn new(settings: &Settings) -> Result<Self, String> {
+        Ok(Self {
+            config: Config::new(settings)?,
+            models: Models::default(),
+            known: Assessments::new(),
+            unprofiled: BTreeSet::new(),
+            pool: Pool::default(),
+            binder: Binder::default(),
+            queue: Queue::default(),
+            is_restless: false,
+        })
+    }
+
+    fn decide(&mut self, round: &mut Round) {
+        self.follow(round);
+        self.profile_in_place(round);
+        if self.pool.scale(round, &self.queue, self.models.load[1], &self.config) {
+            self.queue.stir();
+        }
+        for misfit in self.pool.run(round, &self.config) {
+            self.known.entry(misfit.id).and_modify(|own| own.is_new = false);
+            self.queue.insert(misfit, self.known[&misfit.id].gpu_seconds);
+        }
+        let pool = &self.pool;
+        self.binder.review(round, &mut self.known, &self.config, |round, job| {
+            round.place_within(job, |node| !pool.has(node)).is_ok()
+        });
+        self.orchestrate(round);
+    }
+
+    fn explain(&self, cluster: &Cluster, job: &Job) -> Option<Explanation> {
+        let own = self.known.get(&job.id)?;
+        let stage = if own.is_new { "it is still to be profiled; until then " } else { "" };
+        let summary =
+            format!("{stage}its sharing score is {}", self.config.tree.describe(own.counters));
+        let mut explanation =
+            self.queue.explain(cluster, job, &summary).unwrap_or_else(|| Explanation::new(summary));
+        if self.config.estimator {
+            explanation =
+                explanation.term("estimated seconds", self.models.estimate_s(job, own.counters));
+            for (name, seconds) in self.models.terms(job, own.counters) {
+                explanation = explanation.term(format!("+ {name}"), seconds);
+            }
+        }
+        Some(
+            explanation
+                .term("priority, in GPU-seconds", own.gpu_seconds as f64)
+                .term("forecast of jobs per 10 minutes", self.models.load[0].into()),
+        )
+    }
+
+    fn train(&self, now: Time) -> Option<Vec<u8>> {
+        models::train(now, &self.config)
+    }
+}
+
+impl Lucid {
+    fn follow(&mut self, round: &mut Round) {
+        let cluster = round.cluster();
+        if round.layout_changed() {
+            self.queue.disregard(self.pool.survey(cluster, &self.config));
+        }
+        let changed = || round.changed_jobs().iter().map(|&id| (id, cluster.job(id)));
+        changed()
+            .filter(|(id, _)| !self.known.contains_key(id))
+            .filter_map(|(_, job)| job)
+            .for_each(|job| self.models.count_arrival(job));
+        self.models.update(round, &self.config);
+        for &id in round.changed_jobs() {
+            match cluster.job(id) {
+                Some(job) => self.assess(round, job),
+                None => _ = self.known.remove(&id),
+            }
+        }
+        let known = &self.known;
+        self.pool.update(round, |id| known[&id].is_new);
+        self.queue.update_some(round, |job| {
+            Some(&known[&job.id]).filter(|own| !own.is_new).map(|own| own.gpu_seconds)
+        });
+        self.binder.update(round, |job| !self.pool.is_running(job.id));
+    }
+
+    /// A job is assessed when it arrives, and again when its counters come in.
+    fn assess(&mut self, round: &Round, job: &Job) {
+        let has_run = job.is_running() || job.status.ran_for > Span(0);
+        let earlier = self.known.get(&job.id);
+        let profile = (has_run && earlier.is_none_or(|own| !own.was_seen_alone))
+            .then(|| records::profile(job.id))
+            .flatten();
+        let profile =
+            profile.filter(|profile| !profile.warming_up && profile.gpu_utilization.is_some());
+        if earlier.is_none() || profile.is_some() {
+            let counters = Counters::of(&job.request, profile.as_ref());
+            let seconds =
+                if self.config.estimator { self.models.estimate_s(job, counters) } else { 1.0 };
+            let assessment = Assessment {
+                counters,
+                was_seen_alone: profile.is_some_and(|profile| !profile.shared),
+                score: self.config.tree.score(counters, &mut |_, _, _| {}),
+                gpu_seconds: (seconds * f64::from(job.request.gpus)) as u64,
+                is_new: earlier
+                    .map_or_else(|| self.pool.takes(round, job, &self.config), |own| own.is_new),
+                is_unsociable: earlier.is_some_and(|own| own.is_unsociable),
+                is_moving: earlier.is_some_and(|own| own.is_moving),
+            };
+            self.known.insert(job.id, assessment);
+        }
+        let Some(own) = self.known.get_mut(&job.id) else { return };
+        let is_elsewhere =
+            job.is_running() && !job.status.allocation.iter().any(|slot| self.pool.has(slot.node));
+        own.is_new &= job.status.preemptions == 0 && !is_elsewhere;
+        if is_elsewhere && job.request.share && own.counters.gpu_percent().is_none() {
+            self.unprofiled.insert((job.status.since + FIRST_LOOK, job.id));
+        }
+    }
+
+    /// Counters matter only to waiting jobs, so nobody is woken for them while there are none.
+    fn profile_in_place(&mut self, round: &mut Round) {
+        let now = round.now();
+        while let Some((_, id)) = self.unprofiled.first().copied().filter(|&(due, _)| due <= now) {
+            self.unprofiled.pop_first();
+            let Some(job) = round.cluster().job(id).filter(|job| job.is_running()) else {
+                continue;
+            };
+            self.assess(round, job);
+            if self.unprofiled.remove(&(job.status.since + FIRST_LOOK, id)) {
+                let waited = (now - job.status.since).0;
+                self.unprofiled.insert((
+                    job.status.since
+                        + Span((waited / FIRST_LOOK.0 + 1).next_power_of_two() * FIRST_LOOK.0),
+                    id,
+                ));
+            } else {
+                self.queue.stir();
+            }
+        }
+        if let Some(&(due, _)) = self.unprofiled.first().filter(|_| !self.queue.is_empty()) {
+            round.wake_at(due);
+        }
+    }
+
+    /// The dynamic strategy. Present load comes first: a job that finds no room is packed if it can be.
+    fn packing(&self, has_room: bool) -> Packing {
+        let [jobs, _] = self.models.load;
+        self.config.packing.unwrap_or(match has_room {
+            true if jobs <= self.config.quiet_jobs => Packing::Off,
+            true if jobs <= self.config.busy_jobs => Packing::Apathetic,
+            _ => Packing::Default,
+        })
+    }
+
+    fn orchestrate(&mut self, round: &mut Round) {
+        let mut queue = std::mem::take(&mut self.queue);
+        if std::mem::take(&mut self.is_restless) {
+            queue.stir();
+        }
+        let (mut left_waiting, mut first_blocked) = (vec![0; round.cluster().scopes().len()], None);
+        queue.walk(round, |round, job| {
+            let alone = self.place_alone(round, job);
+            let mode = self.packing(alone.is_ok() && !self.known[&job.id].is_moving);
+            match (self.binder.find_partner(round, job, &self.known, mode), alone) {
+                (Some((partner, allocation)), _) => round.propose(
+                    Plan::new(format!("packed with job {partner}")).start(job.id, allocation),
+                ),
+                (None, Ok(allocation)) => round.propose(
+                    Plan::new("the least GPU time of those that fit").start(job.id, allocation),
+                ),
+                (None, Err(no_room)) => {
+                    round.note(job.id, no_room.reason());
+                    first_blocked = first_blocked.or((no_room == NoRoom::Busy).then_some(job));
+                    left_waiting[job.scope.index()] += usize::from(no_room == NoRoom::Busy);
+                }
+            }
+            if left_waiting[job.scope.index()] < DEPTH { Onward::Next } else { Onward::SkipScope }
+        });
+        self.queue = queue;
+
+        if let Some(job) = first_blocked.filter(|_| !self.pool.exists()) {
+            self.is_restless = true;
+            let moved = self.binder.make_room(round, job, &self.known, self.packing(false));
+            moved
+                .into_iter()
+                .for_each(|id| _ = self.known.entry(id).and_modify(|own| own.is_moving = true));
+        }
+    }
+
+    /// Off the pool, unless the job could never run without its nodes.
+    fn place_alone(&mut self, round: &Round, job: &Job) -> Result<Allocation, NoRoom> {
+        match round.place_within(job, |node| !self.pool.has(node)) {
+            Err(NoRoom::OutOfService) => {
+                self.is_restless = true;
+                round.place(job)
+            }
+            placed => placed,
+        }
+    }
+}
+
+/// How to stop a job that is to go on somewhere else, which a frozen one cannot.
+fn moving_mode(cluster: &Cluster, job: &Job) -> Option<StopMode> {
+    cluster.stop_mode(job).filter(|&mode| mode != StopMode::Freeze)
+}
+
+hotberth_sdk::export_policy!(Lucid);

@@ -1,0 +1,150 @@
+//! The profiler: a small pool of nodes on which new jobs get a short first run.
+
+use std::collections::BTreeSet;
+
+use hotberth_sdk::{
+    Cluster, Job, JobId, NoRoom, NodeId, Onward, Plan, Queue, Round, Span, StopMode,
+};
+
+use crate::config::Config;
+
+/// The pool borrows a node when more jobs than this wait for it, and gives it back below half that.
+const CROWDED: usize = 10;
+/// Nor does it give the node back while the forecast has this many times its widest job in GPUs.
+const RUSH: f32 = 5.0;
+
+#[derive(Default)]
+pub struct Pool {
+    /// By node.
+    labelled: Vec<bool>,
+    borrowed: Option<NodeId>,
+    /// Narrowest first.
+    queue: Queue<u32>,
+    running: BTreeSet<JobId>,
+}
+
+impl Pool {
+    /// Returns the labelled nodes.
+    pub fn survey(&mut self, cluster: &Cluster, config: &Config) -> Vec<NodeId> {
+        self.labelled = cluster
+            .nodes()
+            .iter()
+            .map(|node| config.profiling && node.labels.iter().any(|label| label == "profiling"))
+            .collect();
+        cluster
+            .nodes()
+            .iter()
+            .map(|node| node.id)
+            .filter(|node| self.labelled[node.index()])
+            .collect()
+    }
+
+    pub fn exists(&self) -> bool {
+        self.labelled.contains(&true)
+    }
+
+    pub fn has(&self, node: NodeId) -> bool {
+        self.labelled[node.index()] || self.borrowed == Some(node)
+    }
+
+    pub fn is_running(&self, job: JobId) -> bool {
+        self.running.contains(&job)
+    }
+
+    /// Whether a job is new, small, can be evicted, and has somewhere to go afterwards.
+    pub fn takes(&self, round: &Round, job: &Job, config: &Config) -> bool {
+        let could_run = |labelled| {
+            round.place_within(job, |node| self.labelled[node.index()] == labelled)
+                != Err(NoRoom::OutOfService)
+        };
+        job.status.preemptions == 0
+            && (1..=config.profile_gpus).contains(&job.request.gpus)
+            && matches!(job.request.interrupt, Some(StopMode::Restart | StopMode::Checkpoint))
+            && could_run(true)
+            && could_run(false)
+    }
+
+    /// `is_taken` says which of the changed jobs are the pool's.
+    pub fn update(&mut self, round: &Round, is_taken: impl Fn(JobId) -> bool) {
+        self.queue.update_some(round, |job| is_taken(job.id).then_some(job.request.gpus));
+        for &id in round.changed_jobs() {
+            let job = round.cluster().job(id).filter(|job| job.is_running() && is_taken(id));
+            match job
+                .is_some_and(|job| job.status.allocation.iter().all(|slot| self.has(slot.node)))
+            {
+                true => self.running.insert(id),
+                false => self.running.remove(&id),
+            };
+        }
+    }
+
+    /// Time-aware scaling. Returns whether a node was given back.
+    ///
+    /// A reserved node stays reserved, so the loan of one helps only its own tenant's jobs.
+    pub fn scale(
+        &mut self,
+        round: &Round,
+        main: &Queue<u64>,
+        forecast_gpus: f32,
+        config: &Config,
+    ) -> bool {
+        let cluster = round.cluster();
+        if let Some(node) = self.borrowed {
+            let is_calm = self.queue.len() < CROWDED / 2
+                && forecast_gpus <= RUSH * config.profile_gpus as f32;
+            return self
+                .borrowed
+                .take_if(|_| main.wants(cluster, node) || (is_calm && round.is_idle(node)))
+                .is_some();
+        }
+        if self.queue.len() > CROWDED {
+            let nodes =
+                cluster.nodes().iter().filter(|node| !node.gpus.is_empty()).map(|node| node.id);
+            let mut spare = nodes.filter(|&node| !self.has(node) && round.is_idle(node));
+            self.borrowed =
+                spare.find(|&node| self.queue.wants(cluster, node) && !main.wants(cluster, node));
+            self.queue.stir();
+        }
+        false
+    }
+
+    /// Evicts the jobs whose time is up, and starts others. Returns those that the pool can no longer hold.
+    pub fn run<'a>(&mut self, round: &mut Round<'a>, config: &Config) -> Vec<&'a Job> {
+        let (cluster, now) = (round.cluster(), round.now());
+        // In a burst, everyone's turn is shorter.
+        let limit = if self.queue.len() > 2 * CROWDED {
+            Span(config.profile_time.0 / 2)
+        } else {
+            config.profile_time
+        };
+        for job in self.running.iter().filter_map(|&id| cluster.job(id)) {
+            let due = (job.status.since + limit).max(job.status.stoppable_from);
+            if due > now {
+                round.wake_at(due);
+            } else if let Some(mode) = cluster.stop_mode(job) {
+                round.propose(
+                    Plan::new("it has been profiled, and leaves the pool").stop(job.id, mode),
+                );
+            }
+        }
+
+        let (mut queue, mut misfits) = (std::mem::take(&mut self.queue), Vec::new());
+        queue.walk(round, |round, job| {
+            match round.place_within(job, |node| self.has(node)) {
+                Ok(allocation) => {
+                    round.propose(Plan::new("to be profiled").start(job.id, allocation))
+                }
+                Err(NoRoom::Busy) => {
+                    round.note(job.id, "waiting for its turn in the profiling pool");
+                    return Onward::SkipScope;
+                }
+                Err(NoRoom::OutOfService) => misfits.push(job),
+                Err(other) => round.note(job.id, other.reason()),
+            }
+            Onward::Next
+        });
+        self.queue = queue;
+        misfits.iter().for_each(|job| self.queue.remove(job.id));
+        misfits
+    }
+}

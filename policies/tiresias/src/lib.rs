@@ -1,0 +1,157 @@
+//! Tiresias, as Lucid's paper runs it: jobs that have had little service go first, and preempt.
+//!
+//! At each tick the jobs are ranked in two classes, each in order of submission. Going down that
+//! list, every job that fits in the GPUs still left is chosen, and running jobs that are not chosen
+//! are stopped. The count ignores where the GPUs are, so a preemption can be wasted.
+
+use hotberth_sdk::{
+    Cluster, Description, Explanation, Job, NoRoom, Plan, Policy, Round, Settings, Span, Time,
+};
+
+/// See the module's description.
+pub struct Tiresias {
+    threshold_gpu_s: f64,
+    interval: Span,
+    /// The next tick at which the choice could come out otherwise.
+    due: Option<Time>,
+}
+
+impl Policy for Tiresias {
+    fn describe() -> Description {
+        Description::new("tiresias", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+            .parameter(
+                "threshold",
+                18_000.0,
+                "The GPU-seconds of service after which a job is in the low class",
+            )
+            .parameter("interval", Span::from_secs(60), "The time between ticks")
+    }
+
+    fn new(settings: &Settings) -> Result<Self, String> {
+        let (threshold_gpu_s, interval) = (settings.get("threshold")?, settings.get("interval")?);
+        if threshold_gpu_s < 0.0 || !(Span(1_000)..=Span::from_secs(3_600)).contains(&interval) {
+            return Err(
+                "`threshold` must not be negative, and `interval` must be from 1ms to 1h".into()
+            );
+        }
+        Ok(Self { threshold_gpu_s, interval, due: None })
+    }
+
+    fn decide(&mut self, round: &mut Round) {
+        let (cluster, now) = (round.cluster(), round.now());
+        for &id in
+            round.changed_jobs().iter().filter(|&&id| cluster.job(id).is_some_and(Job::is_waiting))
+        {
+            round.note(id, "waiting for the next tick");
+        }
+        if self.due.take_if(|due| *due <= now).is_some() {
+            self.tick(round);
+        } else {
+            self.look_again(now + Span(1));
+        }
+        self.due.into_iter().for_each(|due| round.wake_at(due));
+    }
+
+    fn explain(&self, cluster: &Cluster, job: &Job) -> Option<Explanation> {
+        let class = if self.is_low(job, cluster.now()) { "low" } else { "high" };
+        let explanation = Explanation::new(format!("it is in the {class} class"));
+        Some(
+            explanation
+                .term("GPU-seconds attained", service(job, cluster.now()))
+                .term("threshold", self.threshold_gpu_s),
+        )
+    }
+}
+
+impl Tiresias {
+    fn tick(&mut self, round: &mut Round) {
+        let (cluster, now) = (round.cluster(), round.now());
+        let islands = cluster.islands(|_| true);
+        let mut budgets = budgets(cluster, &islands);
+        let mut contested = vec![false; budgets.len()];
+        cluster
+            .jobs()
+            .filter(|job| job.is_waiting())
+            .for_each(|job| contested[islands[job.scope.index()]] = true);
+
+        let mut classes = [Vec::new(), Vec::new()];
+        for job in cluster.jobs().filter(|job| contested[islands[job.scope.index()]]) {
+            let may_stop = job.is_running() && cluster.stop_mode(job).is_some();
+            if may_stop && !self.is_low(job, now) && job.request.gpus > 0 {
+                let left_s =
+                    (self.threshold_gpu_s - service(job, now)) / f64::from(job.request.gpus);
+                self.look_again(now + Span((left_s * 1e6) as u64 + 1));
+            }
+            if job.is_waiting() || (may_stop && job.is_past_minimum_run(now)) {
+                classes[usize::from(self.is_low(job, now))].push(job);
+            } else if job.holds_resources() {
+                budgets[islands[job.scope.index()]] -= i64::from(job.request.gpus);
+                if may_stop {
+                    self.look_again(job.status.stoppable_from);
+                }
+            }
+        }
+
+        let mut chosen = Vec::new();
+        for job in classes.concat() {
+            let (budget, gpus) =
+                (&mut budgets[islands[job.scope.index()]], i64::from(job.request.gpus));
+            if gpus > 0 && gpus > *budget {
+                match cluster.stop_mode(job).filter(|_| job.is_running()) {
+                    Some(mode) => round
+                        .propose(Plan::new("jobs with less service come first").stop(job.id, mode)),
+                    None => round.note(job.id, "jobs with less service come first"),
+                }
+            } else if job.is_running() {
+                *budget -= gpus;
+            // Nobody is stopped for a job that could not start anyway.
+            } else if let Err(hopeless @ (NoRoom::OutOfService | NoRoom::OverLimit)) =
+                round.place(job)
+            {
+                round.note(job.id, hopeless.reason());
+            } else {
+                *budget -= gpus;
+                chosen.push(job);
+            }
+        }
+        for job in chosen {
+            match round.place(job) {
+                Ok(allocation) => {
+                    round.propose(Plan::new("chosen at this tick").start(job.id, allocation))
+                }
+                Err(no_room) => round.note(job.id, no_room.reason()),
+            }
+        }
+    }
+
+    fn is_low(&self, job: &Job, now: Time) -> bool {
+        service(job, now) > self.threshold_gpu_s
+    }
+
+    /// At the first tick from then on, if not before.
+    fn look_again(&mut self, from: Time) {
+        let tick = Time(from.0.checked_next_multiple_of(self.interval.0).unwrap_or(u64::MAX));
+        self.due = Some(self.due.map_or(tick, |due| due.min(tick)));
+    }
+}
+
+fn service(job: &Job, now: Time) -> f64 {
+    job.ran_for(now).as_secs_f64() * f64::from(job.request.gpus)
+}
+
+/// The ready GPUs of each island.
+fn budgets(cluster: &Cluster, islands: &[usize]) -> Vec<i64> {
+    let mut island_of_node = vec![None; cluster.nodes().len()];
+    for (scope, &island) in cluster.scopes().iter().zip(islands) {
+        scope.nodes.iter().for_each(|node| island_of_node[node.index()] = Some(island));
+    }
+    let mut budgets = vec![0; islands.len()];
+    for (node, island) in cluster.nodes().iter().zip(island_of_node) {
+        island.into_iter().for_each(|island| {
+            budgets[island] += node.gpus.iter().filter(|gpu| gpu.ready).count() as i64
+        });
+    }
+    budgets
+}
+
+hotberth_sdk::export_policy!(Tiresias);
