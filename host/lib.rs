@@ -19,9 +19,12 @@ mod files;
 pub mod model;
 #[doc(hidden)]
 pub mod node;
+mod parallel;
 mod paths;
+mod report;
 #[doc(hidden)]
 pub mod sandbox;
 #[doc(hidden)]
 pub mod sim;
 mod text;
+mod tuner;

@@ -1,17 +1,22 @@
 //! The command line, one file per command.
 
 mod cancel;
+mod compare;
 mod daemon;
 mod demo;
 mod experiment;
 mod gpus;
 mod jobs;
+mod lineup;
 mod logs;
 mod output;
 mod policy;
+mod progress;
+mod shell;
 mod show;
 mod sim;
 mod submit;
+mod tune;
 mod wait;
 mod why;
 mod workload;
@@ -60,6 +65,10 @@ enum Command {
     Policy(policy::Command),
     /// Simulate a trace of jobs under a policy
     Sim(sim::Options),
+    /// Simulate a trace under several policies, and set them side by side
+    Compare(compare::Options),
+    /// Search by simulation for a policy's best parameters
+    Tune(tune::Options),
     #[command(hide = true)]
     Supervise {
         /// Only so that `ps` shows it
@@ -97,6 +106,8 @@ pub fn main() -> ExitCode {
         Command::Gpus(options) => gpus::run(&options),
         Command::Policy(command) => policy::run(command),
         Command::Sim(options) => sim::run(&options),
+        Command::Compare(options) => compare::run(&options),
+        Command::Tune(options) => tune::run(&options),
         Command::Supervise { job: _ } => supervisor::run(),
         Command::Cuda { operation, library, pids } => cuda::run(&library, operation, &pids),
     };

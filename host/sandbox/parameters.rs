@@ -12,6 +12,8 @@ use crate::model::{Span, Time};
 use crate::text::{one_line, suggest};
 
 const NAME_CHARS: usize = 64;
+/// The multiples of a default that count as nearby, the nearest first.
+const FACTORS: [f64; 4] = [0.5, 2.0, 0.25, 4.0];
 
 /// A parameter's value as an admin wrote it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,24 +103,36 @@ impl Description {
         };
         let mut settings: Vec<_> = self.declared.iter().map(default).collect();
         for Setting { name, value } in given {
-            let Some(position) = self.declared.iter().position(|parameter| parameter.name == *name)
-            else {
-                let suggestion =
-                    suggest(name, self.declared.iter().map(|parameter| parameter.name.as_str()));
-                return Err(LoadError::Parameter(format!(
-                    "it has no parameter `{name}`; {suggestion}"
-                )));
-            };
-            let parameter = &self.declared[position];
-            settings[position].value = parse(parameter, value).ok_or_else(|| {
-                LoadError::Parameter(format!(
-                    "parameter `{name}` must be {}, not `{value}`",
-                    accepts(parameter)
-                ))
-            })?;
+            let position = self.position(name)?;
+            settings[position].value = check_value(&self.declared[position], value)?;
         }
         Ok(settings)
     }
+
+    /// The one spelling of a parameter's value.
+    pub fn normalise(&self, name: &str, value: &str) -> Result<String, LoadError> {
+        check_value(&self.declared[self.position(name)?], value).map(|value| spell(&value))
+    }
+
+    /// A parameter's default, and other values of its type that are worth a try.
+    pub fn default_and_nearby(&self, name: &str) -> Result<(String, Vec<String>), LoadError> {
+        let parameter = &self.declared[self.position(name)?];
+        Ok((spell(&parameter.default), nearby(parameter)))
+    }
+
+    fn position(&self, name: &str) -> Result<usize, LoadError> {
+        let names = self.declared.iter().map(|parameter| parameter.name.as_str());
+        names.clone().position(|declared| declared == name).ok_or_else(|| {
+            LoadError::Parameter(format!("it has no parameter `{name}`; {}", suggest(name, names)))
+        })
+    }
+}
+
+fn check_value(parameter: &base::Parameter, text: &str) -> Result<Value, LoadError> {
+    parse(parameter, text).ok_or_else(|| {
+        let (name, accepts) = (&parameter.name, accepts(parameter));
+        LoadError::Parameter(format!("parameter `{name}` must be {accepts}, not `{text}`"))
+    })
 }
 
 fn check_name(name: &str) -> Result<(), LoadError> {
@@ -157,6 +171,33 @@ fn accepts(parameter: &base::Parameter) -> String {
             format!("one of {}", one_line(&parameter.choices.join(", "), 2 * REASON_CHARS))
         }
     }
+}
+
+/// A parameter declares no range, so the policy may yet refuse some of these.
+fn nearby(parameter: &base::Parameter) -> Vec<String> {
+    let mut values: Vec<String> = match parameter.default {
+        Value::Boolean(boolean) => vec![(!boolean).to_string()],
+        Value::Text(_) => parameter.choices.clone(),
+        Value::Integer(0) => ["1", "4", "16"].map(String::from).into(),
+        Value::Real(0.0) => ["0.1", "1", "10"].map(String::from).into(),
+        Value::Duration(0) => ["1m", "1h", "1d"].map(String::from).into(),
+        Value::Integer(integer) => {
+            FACTORS.map(|factor| ((integer as f64 * factor) as i64).to_string()).into()
+        }
+        Value::Real(real) => {
+            let scaled = FACTORS.map(|factor| match real {
+                // It may well be a fraction, so it nears 1 and does not pass it.
+                0.0..1.0 if factor > 1.0 => (real * factor).min(1.0 - (1.0 - real) / factor),
+                _ => real * factor,
+            });
+            scaled.map(|real| format!("{real:.3e}")).into()
+        }
+        Value::Duration(micros) => {
+            FACTORS.map(|factor| spell(&Value::Duration((micros as f64 * factor) as u64))).into()
+        }
+    };
+    values.retain(|value| parse(parameter, value).is_some());
+    values
 }
 
 fn spell(value: &Value) -> String {

@@ -1,0 +1,245 @@
+//! `hotberth tune`
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use serde::Serialize;
+
+use super::experiment::{self, Experiment};
+use super::output::{Format, complain, fields};
+use super::progress::Progress;
+use super::shell;
+use crate::model::Time;
+use crate::parallel;
+use crate::report::Figure;
+use crate::sandbox::{Component, Setting};
+use crate::sim::{Input, Metrics};
+use crate::text::{count, one_line, table};
+use crate::tuner::{self, Point, Space, Split, Variation};
+
+#[derive(Args)]
+pub struct Options {
+    /// A bundled name, or the path of a .wasm file
+    #[arg(long)]
+    policy: String,
+    /// A parameter to vary, and its values [default: all parameters, around their defaults]
+    #[arg(long = "vary", value_name = "KEY[=A,B…]")]
+    variations: Vec<Variation>,
+    /// A parameter to hold fixed
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    settings: Vec<Setting>,
+    /// What to minimise
+    #[arg(long, default_value = "mean_jct_s")]
+    metric: Figure,
+    /// The most simulations to search with
+    #[arg(long, value_name = "RUNS", default_value = "100")]
+    #[arg(value_parser = clap::value_parser!(u32).range(2..=100_000))]
+    budget: u32,
+    /// The share of the jobs to search on; the rest, which arrive later, test the result
+    #[arg(long, value_name = "FRACTION", default_value = "0.7", value_parser = fraction)]
+    search_share: f64,
+    #[command(flatten)]
+    experiment: experiment::Flags,
+    #[command(flatten)]
+    output: Format,
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    let between = |&share: &f64| share > 0.0 && share < 1.0;
+    text.parse().ok().filter(between).ok_or("give a number between 0 and 1, such as 0.7")
+}
+
+/// What `tune --json` prints.
+#[derive(Serialize)]
+struct Tuning {
+    policy: String,
+    metric: Figure,
+    oracle: bool,
+    varied: Space,
+    fixed: BTreeMap<String, String>,
+    /// Only what differs from the defaults.
+    tuned: BTreeMap<String, String>,
+    /// Judged by the later part alone.
+    helped: bool,
+    #[serde(flatten)]
+    tally: Tally,
+    earlier: Part,
+    later: Part,
+}
+
+#[derive(Serialize)]
+struct Tally {
+    runs: usize,
+    refused: usize,
+    failed: usize,
+}
+
+#[derive(Serialize)]
+struct Part {
+    jobs: usize,
+    from_s: Time,
+    defaults: Trial,
+    tuned: Trial,
+}
+
+/// How one set of values fared on one part.
+#[derive(Clone, Serialize)]
+#[serde(untagged)]
+enum Trial {
+    Finished(Metrics),
+    Refused { error: String },
+    Failed { error: String },
+}
+
+impl Trial {
+    fn run(policy: &Component, settings: &[Setting], input: Input, progress: &Progress) -> Self {
+        match policy.configure(settings).map(|policy| progress.simulate(input, policy)) {
+            Ok(Ok(schedule)) => Self::Finished(schedule.metrics()),
+            Ok(Err(error)) => Self::Failed { error: format!("{error:#}") },
+            Err(error) => {
+                progress.advance(input.jobs.len());
+                Self::Refused { error: error.to_string() }
+            }
+        }
+    }
+
+    fn score(&self, metric: Figure) -> Result<f64, &str> {
+        match self {
+            Self::Finished(metrics) => Ok(metric.of(metrics)),
+            Self::Refused { error } | Self::Failed { error } => Err(error),
+        }
+    }
+}
+
+impl Part {
+    fn new(Input { jobs, .. }: Input, defaults: &Trial, tuned: &Trial) -> Self {
+        let from_s = jobs.first().map_or(Time(0), |job| job.submit);
+        Self { jobs: jobs.len(), from_s, defaults: defaults.clone(), tuned: tuned.clone() }
+    }
+
+    fn skipped(&self) -> usize {
+        if let Trial::Finished(metrics) = &self.defaults { metrics.skipped } else { 0 }
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let experiment = options.experiment.load([])?;
+    let policy = experiment.component(&options.policy)?;
+    let tuning = tune(options, &experiment, &policy)
+        .with_context(|| format!("cannot tune policy `{}`", options.policy))?;
+    let unread: usize = experiment.workload.trace.skipped.values().sum();
+    let skipped = unread + tuning.earlier.skipped() + tuning.later.skipped();
+    if skipped > 0 {
+        complain("warning", &format!("{} skipped; `hotberth sim` says why", count(skipped, "job")));
+    }
+    options.output.print(&tuning, describe)
+}
+
+fn tune(options: &Options, experiment: &Experiment, policy: &Component) -> Result<Tuning> {
+    let Options { metric, settings: fixed, .. } = options;
+    let space = Space::new(&policy.description, fixed, &options.variations)?;
+    let split = Split::new(experiment.input(), options.search_share)?;
+    let (earlier, later, sizes) = (split.earlier(), split.later(), space.sizes());
+
+    let budget = sizes.iter().fold(1, |points, &size| usize::saturating_mul(points, size));
+    let budget = budget.min(options.budget as usize);
+    let progress = Progress::new(budget * earlier.jobs.len() + 2 * later.jobs.len());
+    let try_all = |points: &[Point], input: Input| {
+        parallel::map(points, |point| {
+            let settings = [fixed.clone(), space.changes(point)].concat();
+            Trial::run(policy, &settings, input, &progress)
+        })
+    };
+
+    let mut trials = BTreeMap::new();
+    let defaults = vec![0; sizes.len()];
+    let best = tuner::search(&sizes, budget, |points| {
+        let batch = try_all(points, earlier);
+        let scores = batch.iter().map(|trial| trial.score(*metric).ok()).collect();
+        trials.extend(points.iter().cloned().zip(batch));
+        scores
+    });
+    let Some(best) = best else {
+        bail!(
+            "before anything is varied, {}",
+            trials[&defaults].score(*metric).err().unwrap_or("")
+        );
+    };
+
+    let mut finalists = vec![defaults.clone(), best.clone()];
+    finalists.dedup();
+    let tested = try_all(&finalists, later);
+    let later = Part::new(later, &tested[0], &tested[tested.len() - 1]);
+    let by_name = |settings: Vec<Setting>| {
+        settings.into_iter().map(|Setting { name, value }| (name, value)).collect()
+    };
+    let tally = |is: fn(&&Trial) -> bool| trials.values().filter(is).count();
+    Ok(Tuning {
+        policy: policy.description.name.clone(),
+        metric: *metric,
+        oracle: experiment.oracle,
+        varied: space.clone(),
+        fixed: by_name(fixed.clone()),
+        tuned: by_name(space.changes(&best)),
+        helped: later.tuned.score(*metric).is_ok_and(|tuned| {
+            later.defaults.score(*metric).ok().is_none_or(|defaults| tuned < defaults)
+        }),
+        tally: Tally {
+            runs: trials.len(),
+            refused: tally(|trial| matches!(trial, Trial::Refused { .. })),
+            failed: tally(|trial| matches!(trial, Trial::Failed { .. })),
+        },
+        earlier: Part::new(earlier, &trials[&defaults], &trials[&best]),
+        later,
+    })
+}
+
+fn describe(tuning: &Tuning) -> String {
+    let Tuning { policy, metric, tally: Tally { runs, refused, failed }, .. } = tuning;
+    let oracle = if tuning.oracle { ", with an oracle for durations" } else { "" };
+    let summary = fields([
+        ("simulated policy", Some(format!("{policy}{oracle}"))),
+        ("minimising", Some(metric.key().into())),
+        ("varying", Some(tuning.varied.names().collect::<Vec<_>>().join(", "))),
+        ("runs", Some(format!("{runs}, of which {refused} refused and {failed} failed"))),
+    ]);
+    let parts = [("earlier, searched on", &tuning.earlier), ("later, held out", &tuning.later)];
+    let rows = parts.map(|(name, Part { jobs, defaults, tuned, .. })| {
+        let (defaults, tuned) = (defaults.score(*metric), tuned.score(*metric));
+        let shown =
+            |score: Result<f64, _>| score.map_or("failed".into(), |score| metric.show(score));
+        let change = match (defaults, tuned) {
+            (Ok(before), Ok(after)) if before > 0.0 => {
+                format!("{:+.1}%", (after / before - 1.0) * 100.0)
+            }
+            _ => "-".into(),
+        };
+        [format!("{name} ({})", count(*jobs, "job")), shown(defaults), shown(tuned), change]
+    });
+    [summary, table(["PART", "DEFAULTS", "TUNED", "CHANGE"], rows), advice(tuning)].join("\n\n")
+}
+
+fn advice(Tuning { metric, fixed, tuned, helped, later, .. }: &Tuning) -> String {
+    let flags = fixed.iter().chain(tuned).map(|(name, value)| {
+        format!("--set {}", shell::quote(&one_line(&format!("{name}={value}"), usize::MAX)))
+    });
+    let flags = flags.collect::<Vec<_>>().join(" ");
+    let failures = [("defaults", &later.defaults), ("tuned values", &later.tuned)];
+    let failures = failures.into_iter().take(if tuned.is_empty() { 1 } else { 2 });
+    let failures = failures.filter_map(|(which, trial)| {
+        let reason = trial.score(*metric).err()?.lines().next()?;
+        Some(format!("The {which} failed on the later part: {}\n", one_line(reason, 1_000)))
+    });
+    let verdict = if tuned.is_empty() {
+        "Tuning did not help: nothing that was tried beat the defaults on the earlier part.".into()
+    } else if *helped {
+        format!("Tuning helped on the later part too. Use:\n  {flags}")
+    } else {
+        format!(
+            "Tuning did not help on the later part, so keep the defaults. \
+             The best on the earlier part was:\n  {flags}"
+        )
+    };
+    failures.chain([verdict]).collect()
+}
