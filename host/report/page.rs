@@ -70,15 +70,17 @@ impl Page<'_> {
         } else {
             "No oracle was used: the policies saw only what they could see live."
         };
+        // Lines break between flags, not after their hyphens.
+        let command =
+            Text(self.command, MESSAGE_CHARS).to_string().replace(" --", "</span> <span>--");
         writeln!(
             f,
             "<p>All figures are <strong>simulated</strong>. {oracle}</p>\n\
              <dl><dt>Jobs finished</dt><dd>{}</dd><dt>Jobs skipped</dt><dd>{}</dd>\
-             <dt>GPUs</dt><dd>{}</dd></dl>\n<pre>{}</pre>",
+             <dt>GPUs</dt><dd>{}</dd></dl>\n<pre><span>{command}</span></pre>",
             grouped(first.metrics.finished),
             grouped(first.metrics.skipped),
             grouped(first.digest.gpus),
-            Text(self.command, MESSAGE_CHARS),
         )?;
         self.failures.iter().try_for_each(|failure| {
             writeln!(f, "<p class='failure'>{}</p>", Text(failure, MESSAGE_CHARS))
@@ -110,14 +112,15 @@ impl Page<'_> {
         chart("Wait", |digest| &digest.waits)?;
         write!(f, "</div><p class='legend'>")?;
         for (position, entry) in self.entries.iter().enumerate() {
-            write!(f, "{} ", Key(position, entry.label))?;
+            let line = format!("<svg><path class='curve {}' d='M0 5H32'/></svg>", Colour(position));
+            write!(f, "<span class='stroke'>{line}{}</span>", Text::name(entry.label))?;
         }
         writeln!(f, "</p>")
     }
 
     fn over_time(&self, f: &mut Formatter<'_>, gpus: usize) -> fmt::Result {
         let about =
-            "Since the first submission, averaged over short slices. A shared GPU counts once.";
+            "Means over short slices, since the first submission. A shared GPU counts once.";
         heading(f, "Over time", about)?;
         let longest_queue = self.digests().flat_map(|digest| &digest.queue).copied();
         let scales = [Axis::capacity(gpus), Axis::count(longest_queue.fold(0.0, f64::max))];
@@ -141,7 +144,8 @@ impl Page<'_> {
     }
 
     fn tenants(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let about = "Mean JCT and mean wait. Each row’s bars have one scale, and their solid part is the wait.";
+        let about =
+            "Mean JCT and wait. A row’s bars are to one scale; their solid part is the wait.";
         heading(f, "Tenants", about)?;
         tables::tenants(f, self.entries)
     }

@@ -45,7 +45,9 @@ pub fn figures(f: &mut Formatter<'_>, entries: &[Entry]) -> fmt::Result {
 pub fn tenants(f: &mut Formatter<'_>, entries: &[Entry]) -> fmt::Result {
     write!(
         f,
-        "<div class='scroll'><table class='tenants'><thead><tr><th>Tenant</th><th>Jobs</th>"
+        "<div class='scroll'><table class='tenants' style='--policies:{}'>\
+         <thead><tr><th>Tenant</th><th>Jobs</th>",
+        entries.len()
     )?;
     for (position, entry) in entries.iter().enumerate() {
         write!(f, "<th>{}</th>", Key(position, entry.label))?;

@@ -18,6 +18,8 @@ const ROW_NAME_CHARS: usize = 15;
 /// A generous mean, for telling how much of a name fits.
 const CHAR_WIDTH: f64 = 7.0;
 const SHADES: f64 = 10.0;
+/// Past those of the first few policies, which the rest of the page uses.
+const FIRST_TENANT_COLOUR: usize = COLOURS / 2;
 
 /// `colour` is the policy's.
 pub fn draw(
@@ -35,7 +37,7 @@ pub fn draw(
             bars.iter().try_for_each(|bar| draw_bar(f, &time, bar, &tenants))?;
             write!(f, "</svg><p class='legend runs'>Each bar is a run of a job of")?;
             for (position, tenant) in tenants.iter().enumerate() {
-                write!(f, " {}", Key(position, tenant))?;
+                write!(f, " {}", Key(FIRST_TENANT_COLOUR + position, tenant))?;
             }
             if digest.tenants.len() > tenants.len() {
                 write!(f, " <span class='key other'>another tenant</span>")?;
@@ -81,14 +83,15 @@ fn draw_bar(f: &mut Formatter<'_>, time: &Axis, bar: &Bar, tenants: &[&str]) -> 
         f,
         "<rect class='run {}' x='{x:.1}' y='{y}' width='{width:.1}' height='{height}'>\
          <title>{} ({}), from {} for {}</title></rect>",
-        colour.map_or("other".into(), |position| Colour(position).to_string()),
+        colour
+            .map_or("other".into(), |position| Colour(FIRST_TENANT_COLOUR + position).to_string()),
         Text::name(job),
         Text::name(tenant),
         during.start,
         during.end - during.start,
     )?;
-    let room = ((width - 4.0) / CHAR_WIDTH) as usize;
-    if half.is_none() && room >= job.chars().count().min(5) {
+    let room = ((width - 8.0) / CHAR_WIDTH) as usize;
+    if half.is_none() && room >= job.chars().count().clamp(1, 5) {
         let (x, y) = (x + 4.0, y + height / 2.0);
         write!(f, "<text class='job' x='{x:.1}' y='{y}'>{}</text>", Text(job, room))?;
     }
@@ -105,8 +108,9 @@ fn draw_band(
 ) -> fmt::Result {
     let edge =
         |slice: usize| time.at(makespan.as_secs_f64() * slice as f64 / band.load.len() as f64);
-    let shades: Vec<usize> =
-        band.load.iter().map(|load| (load * SHADES).round() as usize).collect();
+    // One long job on many idle nodes must not vanish.
+    let shade = |&load: &f64| ((load * SHADES).round() as usize).max(usize::from(load > 1e-6));
+    let shades: Vec<usize> = band.load.iter().map(shade).collect();
     let (y, mut slice) = ((row as f64 + 0.5) * ROW, 0);
     let mut paths = vec![String::new(); SHADES as usize + 1];
     for alike in shades.chunk_by(PartialEq::eq) {
