@@ -131,7 +131,8 @@ fn describe(first: &Report, reports: &[Report]) -> String {
     let mut parts = vec![table(header, rows)];
     if first.metrics.decide_p99_us.is_some() {
         let rows = reports.iter().map(|Report { policy, metrics, .. }| {
-            [policy.clone(), or_dash(metrics.decide_p99_us.map(|micros| format!("{micros:.1} µs")))]
+            let time = metrics.decide_p99_us.map(|micros| format!("{micros:.1} µs"));
+            [policy.clone(), or_dash(time)]
         });
         parts.push(table(["POLICY", "P99 DECISION"], rows));
     }
