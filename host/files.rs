@@ -1,23 +1,93 @@
 //! Reads the text files that users write, however their editor saved them.
 
+use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
-use encoding_rs::{Encoding, WINDOWS_1252};
+use anyhow::{Context, Result, anyhow, ensure};
+use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use flate2::read::MultiGzDecoder;
 use serde::de::DeserializeOwned;
 
-/// UTF-8, UTF-16 with its mark, or Windows-1252. Every line ends in a plain newline.
+const GZIP_MARK: [u8; 2] = [0x1f, 0x8b];
+/// A small file can expand a thousandfold. This much holds three million jobs of a Slurm log.
+const MAX_EXPANDED_MIB: u64 = 1_024;
+
+/// UTF-8, UTF-16 or Windows-1252, gzipped or not. Every line ends in a plain newline.
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let text = match Encoding::for_bom(&bytes) {
-        Some((encoding, _)) => encoding.decode(&bytes).0.into_owned(),
-        None => String::from_utf8(bytes)
-            .unwrap_or_else(|error| WINDOWS_1252.decode(error.as_bytes()).0.into_owned()),
-    };
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+    let read = || decode(expand(std::fs::read(path)?, MAX_EXPANDED_MIB)?);
+    read().with_context(|| format!("cannot read {}", path.display()))
 }
 
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    toml::from_str(&read_text(path)?)
-        .map_err(|error| anyhow!("{}: {}", path.display(), error.to_string().trim_end()))
+    parse_toml(&read_text(path)?).map_err(|error| anyhow!("{}: {error}", path.display()))
+}
+
+pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
+    toml::from_str(text).map_err(|error| anyhow!("{}", error.to_string().trim_end()))
+}
+
+fn expand(bytes: Vec<u8>, max_mib: u64) -> Result<Vec<u8>> {
+    if !bytes.starts_with(&GZIP_MARK) {
+        return Ok(bytes);
+    }
+    let (mut expanded, max_bytes) = (Vec::new(), max_mib << 20);
+    MultiGzDecoder::new(&bytes[..])
+        .take(max_bytes + 1)
+        .read_to_end(&mut expanded)
+        .context("its gzip data is damaged or cut short; copy it again")?;
+    ensure!(
+        expanded.len() as u64 <= max_bytes,
+        "it expands to more than {max_mib} MiB; if that is right, unpack it with gunzip first"
+    );
+    Ok(expanded)
+}
+
+fn decode(bytes: Vec<u8>) -> Result<String> {
+    let encoding = match bytes[..] {
+        [1..=255, 0, 1..=255, 0, ..] => Some(UTF_16LE),
+        [0, 1..=255, 0, 1..=255, ..] => Some(UTF_16BE),
+        _ => Encoding::for_bom(&bytes).map(|(encoding, _)| encoding),
+    };
+    let mut text = match encoding {
+        Some(encoding) => encoding.decode(&bytes).0.into_owned(),
+        None => String::from_utf8(bytes)
+            .unwrap_or_else(|error| WINDOWS_1252.decode(error.as_bytes()).0.into_owned()),
+    };
+    // DOS marks the end of a file, and a crash can leave zeros there.
+    text.truncate(text.trim_end_matches(['\x1a', '\0']).len());
+    ensure!(!text.contains('\0'), "it is not text; unpack an archive, or save a workbook as CSV");
+    if text.contains("\r\n") {
+        text.retain(|c| c != '\r');
+    }
+    Ok(if text.contains('\r') { text.replace('\r', "\n") } else { text })
+}
+
+#[cfg(test)]
+mod tests {
+    use flate2::Compression;
+    use flate2::read::GzEncoder;
+
+    use super::*;
+
+    fn gzip(bytes: &[u8]) -> Vec<u8> {
+        let mut packed = Vec::new();
+        GzEncoder::new(bytes, Compression::fast()).read_to_end(&mut packed).unwrap();
+        packed
+    }
+
+    #[test]
+    fn gzip_is_read_whole_or_not_at_all() {
+        assert_eq!(expand([gzip(b"one "), gzip(b"two")].concat(), 1).unwrap(), b"one two");
+        let error = |bytes| expand(bytes, 1).unwrap_err().to_string();
+        assert!(error(gzip(b"one two")[..14].to_vec()).contains("cut short"));
+        assert!(error(gzip(&vec![b' '; (1 << 20) + 1])).contains("more than 1 MiB"));
+    }
+
+    #[test]
+    fn text_is_told_from_other_bytes() {
+        for bytes in [&b"a\0b\0\r\0\n\0"[..], b"\0a\0b\0\n", b"ab\r", b"ab\r\r\n\x1a"] {
+            assert_eq!(decode(bytes.to_vec()).unwrap(), "ab\n");
+        }
+        assert!(decode(b"PK\x03\x04\0\0x".to_vec()).unwrap_err().to_string().contains("as CSV"));
+    }
 }

@@ -2,25 +2,33 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 
 use super::output::complain;
+use crate::files::read_text;
 use crate::model::Interrupt;
-use crate::sim::{Assumptions, Format, Layout, Trace};
+use crate::sim::{Assumptions, DateOrder, Dialect, Format, Layout, Mapping, Trace};
+use crate::text::count;
 
 #[derive(Args)]
 #[group(id = "workload")]
 pub struct Flags {
-    /// The jobs, as CSV
+    /// The jobs: CSV, the output of `sacct -P`, or a public trace; it may be gzipped
     #[arg(long, value_name = "FILE")]
     trace: PathBuf,
-    /// The nodes and tenants, as TOML
-    #[arg(long, value_name = "FILE")]
+    /// The nodes and tenants, as TOML; or NODESxGPUS[xCORES], such as 16x8
+    #[arg(long, value_name = "FILE|SHAPE")]
     cluster: PathBuf,
     /// The trace's format [default: detected]
     #[arg(long)]
     format: Option<Format>,
+    /// What the trace calls one of our columns, such as gpus=num_gpu
+    #[arg(long = "column", value_name = "OURS=THEIRS")]
+    columns: Vec<Mapping>,
+    /// How to read a date such as 01/02/2024 [default: as the trace's other dates show]
+    #[arg(long, value_name = "ORDER")]
+    dates: Option<DateOrder>,
     /// A trace of jobs that finished before the run, for policies that learn
     #[arg(long, value_name = "FILE")]
     history: Option<PathBuf>,
@@ -45,19 +53,38 @@ impl Flags {
     }
 
     pub fn load(&self) -> Result<Workload> {
-        let read = |path: &Path| {
-            let trace = Trace::read(
-                path,
-                self.format,
-                Assumptions { oracle: self.oracle, interrupt: self.interrupt },
-            )?;
-            trace.warnings.iter().for_each(|warning| complain("warning", warning));
-            anyhow::Ok(trace)
+        let layout = Layout::find(&self.cluster)?;
+        let dialect =
+            Dialect { format: self.format, columns: self.columns.clone(), dates: self.dates };
+        let trace = self.read(&self.trace, |_| dialect.clone())?;
+        let history = match &self.history {
+            Some(path) => self.read(path, |text| dialect.for_another(text))?,
+            None => Trace::default(),
         };
-        Ok(Workload {
-            layout: Layout::read(&self.cluster)?,
-            trace: read(&self.trace)?,
-            history: self.history.as_deref().map(read).transpose()?.unwrap_or_default(),
-        })
+        for (reason, &jobs) in &history.skipped {
+            complain(
+                "warning",
+                &format!("{} of the history skipped: {reason}", count(jobs, "job")),
+            );
+        }
+        if trace.jobs.iter().all(|job| job.request.gpus == 0)
+            && layout.nodes.iter().all(|node| node.cpus.is_none())
+        {
+            complain(
+                "warning",
+                "no job uses a GPU and no node limits its cores, so nothing will wait; \
+                 `--cluster 16x0x64` is 16 nodes of 64 cores",
+            );
+        }
+        Ok(Workload { layout, trace, history })
+    }
+
+    fn read(&self, path: &Path, dialect: impl FnOnce(&str) -> Dialect) -> Result<Trace> {
+        let assume = Assumptions { oracle: self.oracle, interrupt: self.interrupt };
+        let text = read_text(path)?;
+        let trace =
+            dialect(&text).parse(&text, assume).with_context(|| path.display().to_string())?;
+        trace.warnings.iter().for_each(|warning| complain("warning", warning));
+        Ok(trace)
     }
 }

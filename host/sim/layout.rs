@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
+use super::table::Table;
 use crate::model::{Capabilities, Gpu, Mib, Node, NodeId, Tenant};
 
 const MAX_NODES: u64 = 100_000;
@@ -47,9 +48,64 @@ fn one() -> u32 {
 }
 
 impl Layout {
+    /// A shape such as `16x8`, or else the path of a file.
+    pub fn find(cluster: &Path) -> Result<Self> {
+        let shape = cluster.to_str().and_then(|text| {
+            text.split(['x', 'X', '×']).map(|part| part.parse().ok()).collect::<Option<Vec<u32>>>()
+        });
+        let (count, gpus, cpus) = match shape.as_deref() {
+            Some(&[count, gpus]) => (count, gpus, None),
+            Some(&[count, gpus, cpus]) => (count, gpus, Some(cpus)),
+            _ => return Self::read(cluster),
+        };
+        ensure!(
+            (1..=MAX_NODES).contains(&count.into()) && gpus <= MAX_GPUS_PER_NODE,
+            "`{}` must be from 1 to {MAX_NODES} nodes, times at most {MAX_GPUS_PER_NODE} GPUs each",
+            cluster.display()
+        );
+        let group = NodeGroup { name: "node".into(), count, gpus, cpus, ..NodeGroup::default() };
+        Self::new(&[group], Vec::new())
+    }
+
+    /// Our TOML, or a node list of Alibaba's openb trace.
     pub fn read(path: &Path) -> Result<Self> {
-        let File { nodes, tenants } = crate::files::read_toml(path)?;
-        Self::new(&nodes, tenants).with_context(|| path.display().to_string())
+        let text = crate::files::read_text(path)?;
+        let layout = match Table::new(&text, &["sn", "cpu_milli"]) {
+            Some(table) if table.column("sn").is_some() => Self::from_node_list(table),
+            _ => crate::files::parse_toml(&text)
+                .and_then(|File { nodes, tenants }| Self::new(&nodes, tenants)),
+        };
+        layout.with_context(|| path.display().to_string())
+    }
+
+    fn from_node_list(mut table: Table) -> Result<Self> {
+        table.check_header()?;
+        let needed = "a node list needs sn and gpu, and may have cpu_milli and model";
+        let (name, gpus) = (table.require("sn", needed)?, table.require("gpu", needed)?);
+        let [cores, model] = ["cpu_milli", "model"].map(|name| table.column(name));
+        let (mut groups, mut names) = (Vec::new(), BTreeSet::new());
+        while let Some(row) = table.next_row()? {
+            let (Some(name), Some(gpus)) = (row.text(Some(name)), row.whole(Some(gpus))?) else {
+                bail!("line {}: every node needs a value for `sn` and for `gpu`", row.line);
+            };
+            ensure!(
+                names.insert(name.to_owned()),
+                "line {}: there is already a node `{name}`; give each its own name",
+                row.line
+            );
+            groups.push(NodeGroup {
+                name: name.into(),
+                count: 1,
+                gpus,
+                gpu_model: row.text(model).map(Into::into),
+                cpus: row.whole(cores)?.map(|milli| milli / 1_000),
+                ..NodeGroup::default()
+            });
+        }
+        ensure!(!groups.is_empty(), "there is a header but no node");
+        let mut layout = Self::new(&groups, Vec::new())?;
+        layout.nodes.iter_mut().zip(groups).for_each(|(node, group)| node.name = group.name);
+        Ok(layout)
     }
 
     pub fn new(groups: &[NodeGroup], tenants: Vec<Tenant>) -> Result<Self> {

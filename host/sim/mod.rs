@@ -20,7 +20,7 @@ pub use metrics::Metrics;
 pub use pairs::{PairSpeeds, Unmeasured};
 pub use sample::sample_trace;
 pub use scenario::Scenario;
-pub use trace::{Assumptions, Format, Trace, TraceJob, Truth};
+pub use trace::{Assumptions, DateOrder, Dialect, Format, Mapping, Trace, TraceJob, Truth};
 use world::World;
 pub use world::{Costs, Life, Run};
 
