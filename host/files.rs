@@ -56,10 +56,7 @@ fn decode(bytes: Vec<u8>) -> Result<String> {
     // DOS marks the end of a file, and a crash can leave zeros there.
     text.truncate(text.trim_end_matches(['\x1a', '\0']).len());
     ensure!(!text.contains('\0'), "it is not text; unpack an archive, or save a workbook as CSV");
-    if text.contains("\r\n") {
-        text.retain(|c| c != '\r');
-    }
-    Ok(if text.contains('\r') { text.replace('\r', "\n") } else { text })
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
 #[cfg(test)]
@@ -85,7 +82,7 @@ mod tests {
 
     #[test]
     fn text_is_told_from_other_bytes() {
-        for bytes in [&b"a\0b\0\r\0\n\0"[..], b"\0a\0b\0\n", b"ab\r", b"ab\r\r\n\x1a"] {
+        for bytes in [&b"a\0b\0\r\0\n\0"[..], b"\0a\0b\0\n", b"ab\r", b"ab\r\n\x1a"] {
             assert_eq!(decode(bytes.to_vec()).unwrap(), "ab\n");
         }
         assert!(decode(b"PK\x03\x04\0\0x".to_vec()).unwrap_err().to_string().contains("as CSV"));

@@ -12,6 +12,7 @@ const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How far down the header may be, below titles and comments.
 pub const HEADER_SEARCH_LINES: usize = 50;
 const GROUPING: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '’'];
+const TOTALS: [&str; 3] = ["total", "totals", "grand total"];
 const NOT_GIVEN: [&str; 7] = ["na", "n/a", "#n/a", "nan", "null", "none", "-"];
 
 pub struct Table<'a> {
@@ -118,8 +119,8 @@ impl<'a> Table<'a> {
             else {
                 continue;
             };
-            let is_comment =
-                first.starts_with("# ") || (first.starts_with('#') && self.record.len() == 1);
+            let is_comment = first.starts_with("# ")
+                || (first.starts_with(['#', '`']) && self.record.len() == 1);
             let is_header = first.starts_with(char::is_alphabetic)
                 && self
                     .record
@@ -143,17 +144,24 @@ impl<'a> Table<'a> {
         Ok(None)
     }
 
-    /// Where the record starts. Fails if it swallowed the rest of the file.
+    /// Where the record starts. Fails if it swallowed the rest of the file, or sums up the others.
     fn line(&self) -> Result<u64> {
         let (byte, line) = self.record.position().map_or((0, 1), |at| (at.byte(), at.line()));
         let end = self.reader.position().byte() as usize;
         let raw = self.body.text.get(byte as usize..end).unwrap_or_default();
         let blank = raw.len() - raw.trim_start_matches('\n').len();
         let line = self.body.lines_above + line + blank as u64;
-        let is_last = end == self.body.text.len();
+        let is_last = self.body.text.get(end..).is_none_or(|rest| rest.trim_start().is_empty());
         ensure!(
             !(is_last && raw.trim().contains('\n') && raw.matches('"').count() % 2 == 1),
             "line {line} opens a quotation mark that is never closed; close or remove it"
+        );
+        let label = self.record.get(0).unwrap_or_default().trim().trim_end_matches(':');
+        ensure!(
+            !(is_last
+                && self.body.quoted
+                && TOTALS.iter().any(|word| label.eq_ignore_ascii_case(word))),
+            "line {line} looks like a row of totals; remove it, or rename `{label}` if it is not"
         );
         Ok(line)
     }

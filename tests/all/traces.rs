@@ -244,11 +244,24 @@ fn damage_is_named_with_its_line() {
         (format!("{HEADER}\n\na,0,x,1"), "line 4: `duration_s`"),
         (format!("{HEADER}a,0,1,\"1\nb,0,1,1\n"), "line 2 opens a quotation mark"),
         ("JobID   JobName\n------- -------\n".into(), "run it again with -P"),
+        (format!("{HEADER}a,0,1,1\nTotal,0,1,1\n\n"), "line 3 looks like a row of totals"),
+        ("JobID|Start|Elapsed\n1.0|1700000000|00:05".into(), "every id has a dot"),
         ("JobID|Submit|State\n".into(), "no column `Elapsed`"),
         ("JobID|Start|Elapsed\n1|None|00:00:00".into(), "for 1 job: it never started"),
     ] {
         assert_contains(&error(&Dialect::default(), &text), expected);
     }
+}
+
+#[test]
+fn what_may_be_a_slip_gets_a_warning() {
+    let trace = read(
+        "JobID|Submit|Elapsed|AllocTRES|Account|JobName\n\
+         1|1700000000|00:05|cpu=1|lab|two\nlines\n2|1700000000|00:05|cpu=1|Lab|\n",
+    );
+    assert_eq!((trace.jobs.len(), trace.skipped.len()), (2, 0));
+    assert_contains(&trace.warnings[0], "1 line without a job id, from line 3");
+    assert_contains(&trace.warnings[1], "`Lab` and `lab` are two tenants");
 }
 
 #[test]

@@ -65,7 +65,9 @@ impl<'a> Clock<'a> {
 
     pub fn read(&self, row: &Row, column: Option<Column>) -> Result<Option<Time>> {
         let (Some(at), Some(cell)) = (column, row.text(column)) else { return Ok(None) };
-        let (seconds, kind) = match (row.number(column, cell), Written::parse(cell)) {
+        let number = if cell.contains(':') { None } else { row.number(column, cell) };
+        let written = if number.is_some() { None } else { Written::parse(cell) };
+        let (seconds, kind) = match (number, written) {
             (Some(0.0..EARLIEST_UNIX_TIME), _) if self.dates.expected => {
                 let hint = "; in a spreadsheet, format the column as a date with a time";
                 return Err(row.error(at, "must be a date or a Unix time", hint));
@@ -123,16 +125,15 @@ impl<'a> Clock<'a> {
 
     /// None if there is no such day.
     fn date(&self, row: &Row, column: Column, written: &Written) -> Result<Option<Date>> {
-        let [day_first, month_first] = [DateOrder::Dmy, DateOrder::Mdy].map(|o| written.date(o));
+        let [first, second] = written.day_and_month;
         let order = match written.form {
             Form::Plain => Some(DateOrder::Dmy),
-            Form::YearLast if day_first == month_first => Some(DateOrder::Dmy),
+            Form::YearLast if first == second => Some(DateOrder::Dmy),
             Form::YearLast => self.dates.order.or_else(|| self.order_shown()),
             Form::ShortYear => self.dates.order,
         };
         match order {
-            Some(DateOrder::Dmy) => Ok(day_first),
-            Some(DateOrder::Mdy) => Ok(month_first),
+            Some(order) => Ok(written.date(order)),
             None => Err(row.error(
                 column,
                 "must be a date that can be read in only one way",
@@ -190,9 +191,10 @@ impl Written {
             None => (cell, (civil::Time::midnight(), None)),
         };
         let is_weekday = |part: &str| {
-            WEEKDAYS
-                .iter()
-                .any(|day| part.get(..3).is_some_and(|start| start.eq_ignore_ascii_case(day)))
+            part.starts_with(char::is_alphabetic)
+                && WEEKDAYS
+                    .iter()
+                    .any(|day| part.get(..3).is_some_and(|start| start.eq_ignore_ascii_case(day)))
         };
         let parts = date.split(|c: char| !c.is_alphanumeric());
         let parts: Vec<&str> = parts.filter(|part| !part.is_empty() && !is_weekday(part)).collect();
@@ -235,10 +237,11 @@ impl Written {
 }
 
 fn month(word: &str) -> Option<i8> {
-    let is_it = |name: &&str| {
-        word.len() >= 3
-            && name.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word))
-    };
+    if word.len() < 3 || !word.starts_with(char::is_alphabetic) {
+        return None;
+    }
+    let is_it =
+        |name: &&str| name.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word));
     Some(MONTHS.iter().position(is_it)? as i8 + 1)
 }
 

@@ -1,7 +1,7 @@
 //! Collects what a reader finds into a trace, so that every format follows the same rules.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
@@ -120,6 +120,7 @@ impl Log {
 
     pub fn finish(mut self) -> Result<Trace> {
         self.settle_repeated_ids();
+        self.warn_of_like_tenants();
         let Self { mut jobs, skipped, warnings, .. } = self;
         if jobs.is_empty() {
             match skipped.iter().max_by_key(|&(_, jobs)| jobs) {
@@ -133,6 +134,19 @@ impl Log {
         jobs.shrink_to_fit();
         let skipped = skipped.into_iter().map(|(reason, jobs)| (reason.into(), jobs)).collect();
         Ok(Trace { jobs, skipped, warnings })
+    }
+
+    /// Names are exact, as they are live, so a slip of the keyboard makes another tenant.
+    fn warn_of_like_tenants(&mut self) {
+        let tenants: BTreeSet<&str> = self.jobs.iter().map(|job| &*job.request.tenant).collect();
+        let mut spellings = HashMap::new();
+        let alike = tenants.into_iter().find_map(|tenant| {
+            let letters = tenant.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
+            Some((spellings.insert(letters, tenant)?, tenant))
+        });
+        self.warnings.extend(alike.map(|(one, other)| {
+            format!("`{one}` and `{other}` are two tenants; if they are one, spell them alike")
+        }));
     }
 
     /// Exports that overlap repeat a job. An id that is used again later, after a requeue or once

@@ -7,6 +7,7 @@ use super::log::{self, Flaw, Job, Log};
 use super::{Trace, Truth};
 use crate::model::{DEFAULT_TENANT, Request, Span};
 use crate::sim::table::{Column, Row, Table};
+use crate::text::count;
 
 pub const SIGNATURE: [&str; 9] = [
     "jobid",
@@ -40,11 +41,26 @@ pub fn read(mut table: Table, mut log: Log) -> Result<Trace> {
     let columns = Columns::new(&table, &mut log.warnings)?;
     table.set_free_text(columns.name);
     let clock = log.clock(&table, [columns.submit, columns.start, columns.end]);
+    let (mut has_jobs, mut has_steps, mut strays) = (false, false, Vec::new());
     while let Some(row) = table.next_row()? {
-        // A step, such as `12.batch` or `12_3.0`, runs within its job's allocation.
-        if !row.text(columns.id).is_some_and(|id| id.contains('.')) {
-            log.add(row.line, columns.job(&row, &clock))?;
+        match row.text(columns.id).filter(|id| id.starts_with(|c: char| c.is_ascii_digit())) {
+            // A step, such as `12.batch` or `12_3.0`, runs within its job's allocation.
+            Some(id) if id.contains('.') => has_steps = true,
+            Some(id) => {
+                has_jobs = true;
+                log.add(row.line, columns.job(id, &row, &clock))?;
+            }
+            // A job's name may hold a line break.
+            None => strays.push(row.line),
         }
+    }
+    ensure!(
+        has_jobs || !has_steps,
+        "every id has a dot, as a job's step does; if a spreadsheet added `.0` to them, remove it"
+    );
+    if let Some(first) = strays.first() {
+        let lines = count(strays.len(), "line");
+        log.warnings.push(format!("ignored {lines} without a job id, from line {first}"));
     }
     log.finish()
 }
@@ -107,7 +123,7 @@ impl Columns {
         Ok(columns)
     }
 
-    fn job(&self, row: &Row, clock: &Clock) -> Result<Job, Flaw> {
+    fn job(&self, id: &str, row: &Row, clock: &Clock) -> Result<Job, Flaw> {
         let duration = self.duration(row, clock)?;
         let mut size = Size::default();
         for column in self.resources {
@@ -120,7 +136,7 @@ impl Columns {
         let minutes = row.whole(without_word(row, self.limit_minutes))?;
         let limit = length(row, self.limit)?;
         Ok(Job {
-            id: row.text(self.id).ok_or(Flaw::Skip("it has no id"))?.into(),
+            id: id.into(),
             submit: clock.read(row, self.submit)?.ok_or(log::NO_SUBMIT)?,
             request: Request {
                 name: row.text(self.name).unwrap_or_default().into(),
