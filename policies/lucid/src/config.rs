@@ -17,6 +17,7 @@ pub struct Config {
     pub profiling: bool,
     pub profile_time: Span,
     pub profile_gpus: u32,
+    pub profile_wide: bool,
     /// None to follow the load.
     pub packing: Option<Packing>,
     pub quiet_jobs: f32,
@@ -37,6 +38,11 @@ pub fn describe() -> Description {
         )
         .parameter("profile_time", Span::from_secs(200), "How long a job may stay there")
         .parameter("profile_gpus", 8_i64, "The widest job that goes there")
+        .parameter(
+            "profile_wide",
+            true,
+            "Whether a wider job that finds no room may borrow nodes for as long",
+        )
         .choice(
             "packing",
             &["auto", "default", "apathetic", "off"],
@@ -86,6 +92,7 @@ impl Config {
         let config = Self {
             profiling: settings.get("profiling")?,
             profile_time: settings.get("profile_time")?,
+            profile_wide: settings.get("profile_wide")?,
             profile_gpus: settings
                 .get::<i64>("profile_gpus")?
                 .try_into()

@@ -143,7 +143,7 @@ impl Lucid {
             }
         }
         let known = &self.known;
-        self.pool.update(round, |id| known[&id].is_new);
+        self.pool.update(round, &self.config, |id| known[&id].is_new);
         self.queue.update_some(round, |job| {
             Some(&known[&job.id]).filter(|own| !own.is_new).map(|own| own.gpu_seconds)
         });
@@ -235,6 +235,7 @@ impl Lucid {
                 (None, Ok(allocation)) => round.propose(
                     Plan::new("the least GPU time of those that fit").start(job.id, allocation),
                 ),
+                (None, Err(NoRoom::Busy)) if self.pool.invite(round, job, &self.config) => {}
                 (None, Err(no_room)) => {
                     round.note(job.id, no_room.reason());
                     first_blocked = first_blocked.or((no_room == NoRoom::Busy).then_some(job));

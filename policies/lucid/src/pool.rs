@@ -20,7 +20,12 @@ pub struct Pool {
     borrowed: Option<NodeId>,
     /// Narrowest first.
     queue: Queue<u32>,
+    /// Jobs too wide for the pool, which are being profiled on nodes borrowed for them alone.
+    guests: BTreeSet<JobId>,
+    /// Guests included.
     running: BTreeSet<JobId>,
+    /// The other jobs that are too wide for the pool and are running.
+    wide: BTreeSet<JobId>,
 }
 
 impl Pool {
@@ -65,17 +70,67 @@ impl Pool {
     }
 
     /// `is_taken` says which of the changed jobs are the pool's.
-    pub fn update(&mut self, round: &Round, is_taken: impl Fn(JobId) -> bool) {
+    pub fn update(&mut self, round: &Round, config: &Config, is_taken: impl Fn(JobId) -> bool) {
         self.queue.update_some(round, |job| is_taken(job.id).then_some(job.request.gpus));
         for &id in round.changed_jobs() {
-            let job = round.cluster().job(id).filter(|job| job.is_running() && is_taken(id));
-            match job
-                .is_some_and(|job| job.status.allocation.iter().all(|slot| self.has(slot.node)))
-            {
-                true => self.running.insert(id),
-                false => self.running.remove(&id),
+            let was_guest = self.guests.remove(&id);
+            self.running.remove(&id);
+            self.wide.remove(&id);
+            let Some(job) = round.cluster().job(id).filter(|job| job.holds_resources()) else {
+                continue;
             };
+            let is_in_pool = job.status.allocation.iter().any(|slot| self.has(slot.node));
+            // A guest of an earlier instance shows by where it is.
+            let is_guest = (was_guest || is_in_pool) && self.may_visit(round, job, config);
+            self.guests.extend(is_guest.then_some(id));
+            if job.is_running() && (is_guest || (is_in_pool && is_taken(id))) {
+                self.running.insert(id);
+            } else if job.is_running() && job.request.gpus > config.profile_gpus {
+                self.wide.insert(id);
+            }
         }
+    }
+
+    fn may_visit(&self, round: &Round, job: &Job, config: &Config) -> bool {
+        config.profile_wide
+            && job.request.gpus > config.profile_gpus
+            && job.status.preemptions == 0
+            && job.request.interrupt == Some(StopMode::Checkpoint)
+            && self.exists()
+            && round.place_within(job, |node| !self.labelled[node.index()])
+                != Err(NoRoom::OutOfService)
+    }
+
+    /// Gives a new job that is too wide for the pool, and finds no room, its short run all the same:
+    /// on idle nodes with the pool's, or else in place of a wide job that has had its own.
+    ///
+    /// The paper sends such jobs straight to the main queue, where a job of a minute can wait for
+    /// days behind one that nothing told apart from it.
+    pub fn invite(&mut self, round: &mut Round, job: &Job, config: &Config) -> bool {
+        if !self.may_visit(round, job, config) {
+            return false;
+        }
+        let (cluster, now) = (round.cluster(), round.now());
+        let lenders = self.wide.iter().filter_map(|&id| cluster.job(id)).filter(|other| {
+            other.scope == job.scope
+                && other.is_past_minimum_run(now)
+                && other.ran_for(now) >= config.profile_time
+                && cluster.stop_mode(other) == Some(StopMode::Checkpoint)
+                && !round.has_plan_for(other.id)
+        });
+        let lenders: Vec<_> = lenders.map(|other| Some(other.id)).collect();
+        for lender in [None].into_iter().chain(lenders) {
+            let plan = Plan::new("nodes are lent for a wide job to be profiled");
+            let plan = lender
+                .into_iter()
+                .fold(plan, |plan, lender| plan.stop(lender, StopMode::Checkpoint));
+            if let Ok(allocation) = round.place_after(job, &plan.actions) {
+                round.propose(plan.start(job.id, allocation));
+                self.guests.insert(job.id);
+                return true;
+            }
+        }
+        false
     }
 
     /// Time-aware scaling. Returns whether a node was given back.
