@@ -20,6 +20,7 @@ fn main() {
         host::launch,
         host::restart,
         host::sampling,
+        scheduling::scale,
     ] {
         bench(&mut criterion);
     }

@@ -9,7 +9,7 @@ use criterion::{Criterion, SamplingMode};
 use hotberth::engine::{Effect, Engine, Policy};
 use hotberth::model::{JobId, Outcome, Request, Rules, Span, Time};
 use hotberth::sandbox::{BUNDLED, Options, Sandbox};
-use hotberth::sim::Layout;
+use hotberth::sim::{Layout, TraceJob, sample_trace};
 use nix::sys::resource::{UsageWho, getrusage};
 
 use crate::support::{hotberth, shared, succeeds};
@@ -81,7 +81,12 @@ fn policies() -> Vec<Arc<dyn Policy>> {
     let load = |&(_, bytes): &(&str, &[u8])| {
         sandbox.compile(bytes.into()).and_then(|component| component.configure(&[]))
     };
-    BUNDLED.iter().map(|bundled| load(bundled).expect("it is bundled") as _).collect()
+    // Between its ticks, `tiresias` decides nothing.
+    BUNDLED
+        .iter()
+        .filter(|(name, _)| *name != "tiresias")
+        .map(|bundled| load(bundled).expect("it is bundled") as _)
+        .collect()
 }
 
 /// The native fallback is the peer: it needs no sandbox, and walks the whole queue.
@@ -136,10 +141,25 @@ pub fn venus(criterion: &mut Criterion) {
         });
     }
     if has_run {
-        let peak_kib = getrusage(UsageWho::RUSAGE_CHILDREN).expect("the kernel counts").max_rss();
-        println!("venus: peak memory {:.0} MB\n", peak_kib as f64 * 1_024.0 / 1e6);
+        println!("venus: peak memory {:.0} MB\n", largest_child_mb());
     }
-    group.bench_function("audit.py", |bencher| {
+    group.sample_size(10).measurement_time(Duration::from_secs(40)).bench_function(
+        "lucid",
+        |bencher| {
+            let mut lucid = hotberth("sim --policy lucid --unmeasured-pairs full".split(' '));
+            let files = [
+                ("--trace", "venus-sept/jobs.csv"),
+                ("--cluster", "venus-sept/lucid.toml"),
+                ("--history", "venus-history/jobs.csv"),
+                ("--pair-speeds", "lucid-colocation/colocate_info.csv"),
+            ];
+            files
+                .into_iter()
+                .for_each(|(flag, file)| _ = lucid.arg(flag).arg(shared("data").join(file)));
+            bencher.iter(|| succeeds(&mut lucid));
+        },
+    );
+    group.measurement_time(Duration::from_secs(15)).bench_function("audit.py", |bencher| {
         succeeds(sim("fifo").arg("--runs-out").arg(runs.path()));
         bencher.iter(|| {
             succeeds(
@@ -147,4 +167,46 @@ pub fn venus(criterion: &mut Criterion) {
             )
         });
     });
+}
+
+/// One run of each size, since the largest takes half a minute. Each process is larger than all before it.
+pub fn scale(criterion: &mut Criterion) {
+    let mut is_wanted = false;
+    criterion.bench_function("scale/making 1000 jobs", |bencher| {
+        bencher.iter(|| is_wanted = !sample_trace(1_000, 1).is_empty())
+    });
+    for jobs in [250_000, 500_000, 1_000_000].into_iter().filter(|_| is_wanted) {
+        let rows =
+            sample_trace(jobs, 1).into_iter().map(|TraceJob { id, submit, request, truth }| {
+                format!(
+                    "{id},{submit},{},{},{}\n",
+                    truth.duration.as_secs_f64(),
+                    request.gpus,
+                    request.estimate.unwrap_or_default().as_secs_f64()
+                )
+            });
+        let trace = tempfile::NamedTempFile::new().expect("there is a temporary directory");
+        std::fs::write(
+            &trace,
+            format!("job_id,submit_s,duration_s,gpus,estimate_s\n{}", rows.collect::<String>()),
+        )
+        .expect("it is writable");
+        for policy in ["fifo", "backfill"] {
+            let started = Instant::now();
+            succeeds(
+                hotberth(["sim", "--cluster", "5x8", "--policy", policy, "--trace"])
+                    .arg(trace.path()),
+            );
+            println!(
+                "scale/{policy}: {jobs} jobs in {:.1?}, peak memory {:.0} MB",
+                started.elapsed(),
+                largest_child_mb()
+            );
+        }
+    }
+}
+
+fn largest_child_mb() -> f64 {
+    getrusage(UsageWho::RUSAGE_CHILDREN).expect("the kernel counts").max_rss() as f64 * 1_024.0
+        / 1e6
 }

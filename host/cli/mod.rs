@@ -5,6 +5,7 @@ mod compare;
 mod daemon;
 mod demo;
 mod experiment;
+mod fit_tree;
 mod gpus;
 mod jobs;
 mod lineup;
@@ -69,6 +70,8 @@ enum Command {
     Compare(compare::Options),
     /// Search by simulation for a policy's best parameters
     Tune(tune::Options),
+    /// Fit the lucid policy's tree of sharing scores to measured pairs
+    FitTree(fit_tree::Options),
     #[command(hide = true)]
     Supervise {
         /// Only so that `ps` shows it
@@ -108,6 +111,7 @@ pub fn main() -> ExitCode {
         Command::Sim(options) => sim::run(&options),
         Command::Compare(options) => compare::run(&options),
         Command::Tune(options) => tune::run(&options),
+        Command::FitTree(options) => fit_tree::run(&options),
         Command::Supervise { job: _ } => supervisor::run(),
         Command::Cuda { operation, library, pids } => cuda::run(&library, operation, &pids),
     };

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::Connection;
 use super::output::{Format, fields, or_dash};
+use super::shell::quote;
 use crate::api::Job;
 use crate::client::Unreachable;
 use crate::model::{JobId, Profile, Time};
@@ -110,11 +111,4 @@ fn measurements(profile: &Profile) -> [(&'static str, Option<String>); 8] {
         ("last stop took", profile.stop_cost.map(|cost| cost.to_string())),
         ("last resume took", profile.resume_cost.map(|cost| cost.to_string())),
     ]
-}
-
-/// So that the command can be pasted into a shell.
-fn quote(word: &str) -> String {
-    let is_plain = !word.is_empty()
-        && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,+@%".contains(c));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }

@@ -64,7 +64,7 @@ impl FromStr for Interrupt {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.to_ascii_lowercase().as_str() {
-            "never" => Ok(Self::Never),
+            "never" | "none" => Ok(Self::Never),
             "restart" => Ok(Self::Restart),
             "checkpoint" => Ok(Self::Checkpoint),
             "freeze" => Ok(Self::Freeze),

@@ -6,6 +6,7 @@ mod metrics;
 mod pairs;
 mod sample;
 mod scenario;
+pub mod sharing_tree;
 mod story;
 mod table;
 mod trace;

@@ -10,7 +10,7 @@ use super::table::{Column, Table};
 
 /// The summed utilisation above which a pair slows down, fitted to 153 pairs on an H100.
 const SATURATION_PERCENT: f64 = 90.0;
-const KEY_COLUMNS: [&str; 4] = ["model", "dataset", "batchsize", "amp"];
+pub const KEY_COLUMNS: [&str; 4] = ["model", "dataset", "batchsize", "amp"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Unmeasured {
@@ -24,7 +24,7 @@ pub enum Unmeasured {
 #[derive(Clone, Debug, Default)]
 pub struct PairSpeeds {
     /// A benchmark's speed beside another, relative to running alone.
-    pub measured: BTreeMap<String, BTreeMap<String, f64>>,
+    measured: BTreeMap<String, BTreeMap<String, f64>>,
     unmeasured: Unmeasured,
 }
 
@@ -95,6 +95,16 @@ impl PairSpeeds {
 
     pub fn or_else(self, unmeasured: Unmeasured) -> Self {
         Self { unmeasured, ..self }
+    }
+
+    /// Over all of a benchmark's pairs, and both jobs of each. Lucid's paper counts only its own speed,
+    /// but on an H100 a light job keeps that and slows its partner down.
+    pub fn mean_pair_speed(&self, benchmark: &str) -> Option<f64> {
+        let partners = self.measured.get(benchmark)?;
+        let both = partners
+            .iter()
+            .map(|(partner, own)| f64::midpoint(*own, self.measured[partner][benchmark]));
+        Some(both.sum::<f64>() / partners.len() as f64)
     }
 
     /// Never faster than alone: a measurement above 1 is noise.

@@ -119,7 +119,7 @@ impl<'a> Table<'a> {
             else {
                 continue;
             };
-            let is_comment = first.starts_with("# ")
+            let is_comment = (first.starts_with("# ") && self.record.len() != self.columns.len())
                 || (first.starts_with(['#', '`']) && self.record.len() == 1);
             let is_header = first.starts_with(char::is_alphabetic)
                 && self

@@ -17,7 +17,7 @@ const TRAINING_TIME: Span = Span::from_secs(60);
 /// Five centuries, and far from where arithmetic on time saturates.
 const HORIZON: Time = Time(16_000_000_000_000_000);
 /// A job that is preempted this often is taken to be getting nowhere.
-const MAX_RUNS: usize = 50_000;
+const MAX_RUNS: usize = 20_000;
 
 /// An entry that no longer matches its job is stale.
 type Timers = BinaryHeap<Reverse<(Time, JobId)>>;

@@ -176,10 +176,30 @@ fn a_gpu_whose_memory_stays_held_is_quarantined() {
 }
 
 #[test]
+fn a_gpu_that_hangs_or_hides_its_processes_is_drained_alone() {
+    for (failure, reason) in [
+        ("* -1", "the driver does not answer"),
+        ("nvmlDeviceGetComputeRunningProcesses_v3 999", "its processes cannot be listed"),
+    ] {
+        let (daemon, stub) = Daemon::with_stub(&Stub::cards(3), "");
+        stub.add(&format!("fail GPU-1 {failure}"));
+        until("it is seen to be lost", || daemon.gpus()[1].health != Health::Ready);
+        assert_contains(&daemon.run("gpus"), &format!("GPU 1 is lost: {reason}"));
+        assert_eq!(
+            daemon.await_state(daemon.submit("--gpus 2", "true"), State::Completed).runs[0]
+                .gpu_uuids,
+            ["GPU-0", "GPU-2"]
+        );
+        assert_eq!(daemon.gpus()[0].health, Health::Ready);
+    }
+}
+
+#[test]
 fn a_hanging_driver_does_not_hang_the_scheduler() {
     let (daemon, stub) = Daemon::with_stub(&Stub::cards(1), "");
+    let job = daemon.submit("", "gate go");
     stub.add("fail * * -1");
-    let job = daemon.submit("", "true");
+    daemon.open_gate("go");
     daemon.run("policy use sjf");
     daemon.await_state(job, State::Completed);
     assert_contains(&daemon.run("gpus"), "the driver does not answer");

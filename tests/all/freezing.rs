@@ -171,6 +171,7 @@ fn a_frozen_job_can_be_cancelled() {
     stage.freeze();
     stage.daemon.run("cancel 1");
     until("its processes are gone", || process_state(stage.trainer).is_none());
+    until("its files are gone", || !stage.daemon.path("state/attempts/1-1.exit").exists());
     assert_eq!((stage.daemon.job(1).state, stage.stub.calls().len()), (State::Cancelled, 2));
 }
 

@@ -35,6 +35,9 @@ fn a_new_file_only_becomes_available_and_a_changed_active_one_is_swapped_in() {
         [
             ("fifo", true, false),
             ("sjf", false, false),
+            ("backfill", false, false),
+            ("tiresias", false, false),
+            ("lucid", false, false),
             ("broken", false, true),
             ("mine", false, false)
         ]
@@ -136,4 +139,12 @@ fn what_others_can_write_to_is_refused() {
     chmod(&daemon, "policies/mine.wasm", 0o666);
     fails(&mut daemon.cli("policy use mine"), "chmod go-w");
     assert_contains(&daemon.run("policy list"), "unusable: other users can write");
+
+    daemon.write("policies/mine.wasm", FIFO);
+    daemon.run("policy use mine");
+    chmod(&daemon, "policies/mine.wasm", 0o664);
+    fs::write(daemon.path("policies/mine.wasm"), revision(SJF, b'2')).unwrap();
+    await_refusal(&daemon, "chmod go-w");
+    chmod(&daemon, "policies/mine.wasm", 0o644);
+    until("following the advice loads it", || daemon.policy() == "sjf");
 }

@@ -125,6 +125,8 @@ fn following_a_log_prints_as_it_grows_and_ends_with_the_job() {
         assert_eq!(lines.collect::<Vec<_>>(), ["error"]);
         assert!(follower.wait().unwrap().success());
     }
+    let itself = std::fs::OpenOptions::new().append(true).open(daemon.path("own.txt")).unwrap();
+    fails(daemon.cli("logs 2").stdout(itself), "it is also where this output goes");
     assert_eq!(daemon.read("own.txt"), "out\nerror\n");
 }
 
@@ -193,6 +195,8 @@ fn a_bad_request_says_what_would_be_right() {
         ("submit --grace 90 -- true", "a bare number on the command line is minutes"),
         ("submit --signal KILL -- true", "one that a job can catch"),
         ("submit --interrupt freeze -- true", "freezing needs a real GPU"),
+        ("submit --log /dev/stdout -- true", "`log` must be a file"),
+        ("submit --gpu-memory 24 -- true", "write it like 512M or 24G"),
         ("wait 99", "there is no job 99"),
         ("logs 18446744073709551615", "there is no job"),
         ("gpus --ignore 8", "there is no GPU 8"),
@@ -221,6 +225,16 @@ fn a_bad_request_says_what_would_be_right() {
     }
     assert_contains(&daemon.client.get_bytes("/v1/jobs/seven").unwrap_err().to_string(), "seven");
     assert_eq!(daemon.run("jobs --all --json"), "[]");
+}
+
+#[test]
+fn the_default_policy_is_backfill() {
+    let mut daemon = Daemon::prepare("");
+    daemon.start_with(daemon.cli("daemon --virtual-gpus 1 --state-dir state"));
+    assert_eq!(
+        daemon.await_state(daemon.submit("", "true"), State::Completed).runs[0].policy,
+        "backfill"
+    );
 }
 
 #[test]

@@ -10,6 +10,8 @@ mod freezing;
 mod hot_loading;
 mod jobs;
 mod loading;
+mod lucid;
+mod policies;
 mod preemption;
 mod profiling;
 mod restart;

@@ -8,7 +8,7 @@ use hotberth::api::{Job, State};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::support::{Daemon, assert_contains, fails, process_state, until};
+use crate::support::{Daemon, assert_contains, fails, process_state, succeeds, until};
 
 fn await_end(pid: u32) {
     until("the process has ended", || process_state(pid).is_none());
@@ -137,6 +137,69 @@ fn after_a_reboot_only_jobs_that_may_restart_run_again() {
     daemon.start();
     fails(&mut daemon.cli(&format!("wait {fragile}")), "the machine restarted while it ran");
     assert_eq!(daemon.await_state(sturdy, State::Completed).runs.len(), 2);
+}
+
+#[test]
+fn a_job_that_a_shutdown_ends_has_not_completed_whatever_its_exit_code() {
+    for daemon_goes_first in [false, true] {
+        let mut daemon = Daemon::with_virtual_gpus(2, "");
+        let script = |name| {
+            format!(
+                "[ $HOTBERTH_ATTEMPT = 2 ] && exit; trap 'exit 0' TERM; echo $PPID > {name}-parent; echo $$ > {name}; gate never"
+            )
+        };
+        let (fragile, sturdy) = (
+            daemon.submit("", &script("a")),
+            daemon.submit("--interrupt checkpoint", &script("b")),
+        );
+        let pids = ["a-parent", "b-parent", "a", "b"].map(|name| daemon.await_pid(name));
+        if daemon_goes_first {
+            daemon.stop(Signal::SIGTERM);
+        }
+        pids.into_iter().for_each(|pid| kill(Pid::from_raw(pid as i32), Signal::SIGTERM).unwrap());
+        pids.into_iter().for_each(await_end);
+        if daemon_goes_first {
+            edit_database(
+                &daemon,
+                "UPDATE jobs SET progress = json_set(progress, '$.attempt.boot_id', 'earlier')",
+            );
+            daemon.start();
+        }
+        fails(&mut daemon.cli(&format!("wait {fragile}")), "the machine restarted while it ran");
+        assert_eq!(daemon.await_state(sturdy, State::Completed).runs.len(), 2);
+    }
+}
+
+#[test]
+fn a_launch_that_the_host_cannot_make_waits_and_can_be_called_off() {
+    let daemon = Daemon::with_virtual_gpus(2, "");
+    for directory in ["attempts", "logs", "checkpoints"].map(|name| daemon.path("state").join(name))
+    {
+        fs::rename(&directory, daemon.path("aside")).unwrap();
+        let [kept, dropped] = ["true", "touch ran"].map(|script| daemon.submit("", script));
+        for job in [kept, dropped] {
+            daemon.await_job(job, |job| {
+                job.reason.as_ref().is_some_and(|reason| reason.starts_with("its launch waits"))
+            });
+        }
+        daemon.run(&format!("cancel {dropped}"));
+        assert!(daemon.await_state(dropped, State::Cancelled).runs.is_empty());
+        fs::rename(daemon.path("aside"), &directory).unwrap();
+        assert_eq!(daemon.await_state(kept, State::Completed).runs.len(), 1);
+    }
+    assert!(!daemon.path("ran").exists());
+}
+
+#[test]
+fn an_ended_jobs_environment_is_not_left_in_the_database() {
+    let mut daemon = Daemon::with_virtual_gpus(1, "");
+    succeeds(daemon.cli("submit -- true").env("TOKEN", "hunter2 ".repeat(5_000)));
+    daemon.await_state(1, State::Completed);
+    daemon.stop(Signal::SIGTERM);
+    assert!(
+        !String::from_utf8_lossy(&fs::read(daemon.path("state/hotberth.db")).unwrap())
+            .contains("hunter2")
+    );
 }
 
 #[test]

@@ -85,10 +85,43 @@ fn stops_and_resumptions_hold_the_gpu_for_their_time() {
     };
     assert_eq!(runs("", "", ""), "v,0,25 v,26,113 u,25,26");
     assert_eq!(runs("", "", "--interrupt restart"), "v,0,20 v,21,121 u,20,21");
+    assert_eq!(runs(",interrupt", ",none", ""), runs(",interrupt", ",never", ""));
     assert_eq!(runs(",interrupt", ",never", ""), "v,0,100 u,100,101");
     assert_eq!(runs(",epoch_s,checkpoint_s,resume_s", ",30,2,3", ""), "v,0,32 v,33,106 u,32,33");
     assert_eq!(runs(",epoch_s", ",100", ""), "v,0,100 u,100,101");
     assert_eq!(runs(",cpus,best_cpus", ",2,4", ""), "v,0,25 v,26,213 u,25,26");
+}
+
+#[test]
+fn a_pair_runs_at_its_measured_or_modelled_speed_and_recovers_when_one_ends() {
+    let trace = "job_id,submit_s,duration_s,gpus,gpu_util,gpu_memory_mib,model\na,0,110,1,80,10,big\nb,10,25,1,100,10,small\n";
+    let simulation = Simulation::of(trace, &format!("{ONE_GPU}gpu_memory_mib = 100"));
+    let pairs = "model1,speed1,model2,speed2\nsmall,0.25,big,1.4\n";
+    fs::write(simulation.0.path().join("pairs.csv"), pairs).unwrap();
+    let run =
+        |flags| simulation.run(&format!("--policy {} --set mode=pack {flags}", component("pushy")));
+    let (metrics, runs) = run("");
+    assert_eq!(runs, ["a,0,135,n-0:0", "b,10,60,n-0:0"]);
+    assert!(
+        (metrics["gpu_utilization"].as_f64().unwrap() - (0.8 * 110.0 + 25.0) / 135.0).abs() < 1e-9
+    );
+    assert_eq!(run("--unmeasured-pairs full").1, ["a,0,110,n-0:0", "b,10,35,n-0:0"]);
+    assert_eq!(run("--pair-speeds pairs.csv").1, ["a,0,110,n-0:0", "b,10,110,n-0:0"]);
+}
+
+#[test]
+fn a_simulation_that_would_never_end_says_so() {
+    let endless = Simulation::of(
+        "job_id,submit_s,duration_s,gpus,cpus,best_cpus\nslow,0,1e9,1,1,1e12\n",
+        ONE_GPU,
+    );
+    fails(
+        &mut endless.command("--policy fifo"),
+        "over 500 years; check the duration and `best_cpus` of job `slow`",
+    );
+    let rivals = Simulation::of("job_id,submit_s,duration_s,gpus\na,0,100,1\nb,0,100,1\n", ONE_GPU);
+    let flags = format!("--policy {} --set mode=flip --interrupt restart", component("pushy"));
+    fails(&mut rivals.command(&flags), "and it gets nowhere");
 }
 
 #[test]
@@ -120,6 +153,11 @@ fn it_fails_rather_than_report_the_fallbacks_figures() {
     };
     fails(&mut faulty("loop"), "policy `faulty` was ejected at 5 s: it ran out of fuel");
     fails(&mut faulty("never-schedule"), "ejected at 65 s: it stalled");
+    let long = Simulation::of("job_id,submit_s,duration_s,gpus,name\n1,5,100,1,trigger\n", ONE_GPU);
+    fails(
+        &mut long.command(&format!("--policy {} --set fault=trap-in-train", component("faulty"))),
+        "failed in training at 65 s",
+    );
 }
 
 #[test]

@@ -26,12 +26,14 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Not started yet. `config` is added to its configuration file.
+    /// Not started yet. `config` is added to its configuration file, and the policy is `fifo`
+    /// unless it names another.
     pub fn prepare(config: &str) -> Self {
         let directory = tempfile::tempdir().expect("there is a temporary directory");
         let path = |name| directory.path().join(name);
         let common = "state_dir = 'state'\nsocket = 'socket'\npolicy_dir = 'policies'\nsample_every = '50ms'\n";
-        fs::write(path("config.toml"), format!("{common}{config}"))
+        let policy = if config.contains("policy = ") { "" } else { "policy = 'fifo'\n" };
+        fs::write(path("config.toml"), format!("{common}{policy}{config}"))
             .expect("the directory is writable");
         for name in ["state", "policies"] {
             DirBuilder::new().mode(0o755).create(path(name)).expect("the directory is writable");

@@ -12,6 +12,8 @@ const NEARLY_DONE: Span = Span::from_secs(120);
 /// How long a pair runs before it is judged, and between judgements after that.
 const TRIAL: Span = Span::from_secs(90);
 const REVIEW: Span = Span::from_secs(1_800);
+/// How many running jobs are considered for moving.
+const MOVERS: usize = 64;
 
 #[derive(Default)]
 pub struct Binder {
@@ -143,9 +145,11 @@ impl Binder {
         mode: Packing,
     ) -> Option<JobId> {
         let (cluster, now) = (round.cluster(), round.now());
-        for &(_, _, id) in
-            self.hosts.iter().rev().take(64).filter(|&&(_, _, id)| self.partner(id).is_none())
-        {
+        let singles =
+            self.hosts.iter().rev().map(|&(_, _, id)| id).filter(|&id| self.partner(id).is_none());
+        let mut lightest_first: Vec<JobId> = singles.take(MOVERS).collect();
+        lightest_first.sort_by_key(|id| known.get(id).map(|own| own.score));
+        for id in lightest_first {
             let Some(job) = cluster
                 .job(id)
                 .filter(|job| job.status.preemptions == 0 && !round.has_plan_for(id))

@@ -68,6 +68,34 @@ fn sjf_gives_every_job_the_reference_start_and_end() {
     matches_the_reference("sjf", "--oracle", "21095.02");
 }
 
+fn mean_jct(cluster: &str, flags: &str) -> f64 {
+    let runs = tempfile::NamedTempFile::new().unwrap();
+    let report = simulate(
+        &shared("data/venus-sept/jobs.csv"),
+        &shared(&format!("data/venus-sept/{cluster}.toml")),
+        flags,
+        runs.path(),
+    );
+    serde_json::from_str::<Value>(&report).unwrap()["mean_jct_s"].as_f64().unwrap()
+}
+
+#[test]
+fn lucid_comes_close_to_its_paper() {
+    let [history, pairs] = ["venus-history/jobs.csv", "lucid-colocation/colocate_info.csv"]
+        .map(|name| shared("data").join(name));
+    let flags = format!(
+        "--policy lucid --history {} --pair-speeds {} --unmeasured-pairs full",
+        history.display(),
+        pairs.display()
+    );
+    assert!(mean_jct("lucid", &flags) <= 13_300.0);
+}
+
+#[test]
+fn tiresias_comes_close_to_the_same_paper() {
+    assert!((mean_jct("partitioned", "--policy tiresias") / 14_700.0 - 1.0).abs() <= 0.05);
+}
+
 #[test]
 fn the_audit_agrees_on_a_pooled_cluster_with_weights() {
     let runs = tempfile::NamedTempFile::new().unwrap();

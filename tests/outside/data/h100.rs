@@ -1,0 +1,56 @@
+//! Lucid's preset for the H100 is what `fit-tree` makes of the pairs measured on one.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::{hotberth, repository, shared, succeeds};
+
+fn rows(name: &str) -> impl Iterator<Item = BTreeMap<String, String>> {
+    csv::Reader::from_path(shared(name)).unwrap().into_deserialize().map(Result::unwrap)
+}
+
+#[test]
+fn the_preset_is_the_fitted_tree() {
+    let workload = |name: &str| format!("{name},{}", name.ends_with("-amp"));
+    let solo = rows("gpu/solo.csv").filter(|row| row["round"] == "0");
+    let solo: String = solo
+        .map(|row| {
+            format!(
+                "{},{},{},{}\n",
+                workload(&row["config"]),
+                row["util"],
+                row["bandwidth"],
+                row["mib"]
+            )
+        })
+        .collect();
+    let pairs = rows("gpu/pairs.csv").map(|row| {
+        format!(
+            "{},{},{},{}\n",
+            workload(&row["a"]),
+            row["speed_a"],
+            workload(&row["b"]),
+            row["speed_b"]
+        )
+    });
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(
+        directory.path().join("solo.csv"),
+        format!("model,amp,gpu_util,gmem_util,gmem\n{solo}"),
+    )
+    .unwrap();
+    fs::write(
+        directory.path().join("pairs.csv"),
+        format!("model1,amp1,speed1,model2,amp2,speed2\n{}", pairs.collect::<String>()),
+    )
+    .unwrap();
+
+    let fit = succeeds(
+        hotberth("fit-tree --pair-speeds pairs.csv --solo solo.csv --json".split(' '))
+            .current_dir(&directory),
+    );
+    let preset = fs::read_to_string(repository("policies/lucid/src/h100.tree")).unwrap();
+    assert_eq!(serde_json::from_str::<Value>(&fit).unwrap()["tree"], preset.trim(), "{fit}");
+}
