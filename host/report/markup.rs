@@ -44,7 +44,7 @@ pub struct Key<'a>(pub usize, pub &'a str);
 
 impl Display for Key<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        // A label such as `lucid,packing=false` has nowhere else to wrap.
+        // A label such as `lucid,packing=off` has nowhere else to wrap.
         let name = Text::name(self.1).to_string().replace(',', ",<wbr>");
         write!(f, "<span class='key {}'>{name}</span>", Colour(self.0))
     }

@@ -4,6 +4,9 @@
 //! list, every job that fits in the GPUs still left is chosen, and running jobs that are not chosen
 //! are stopped. The count ignores where the GPUs are, so a preemption can be wasted.
 
+mod budget;
+
+use budget::Budget;
 use hotberth_sdk::{
     Cluster, Description, Explanation, Job, NoRoom, Plan, Policy, Round, Settings, Span, Time,
 };
@@ -67,8 +70,8 @@ impl Tiresias {
     fn tick(&mut self, round: &mut Round) {
         let (cluster, now) = (round.cluster(), round.now());
         let islands = cluster.islands(|_| true);
-        let mut budgets = budgets(cluster, &islands);
-        let mut contested = vec![false; budgets.len()];
+        let mut budget = Budget::new(cluster);
+        let mut contested = vec![false; islands.len()];
         cluster
             .jobs()
             .filter(|job| job.is_waiting())
@@ -85,7 +88,7 @@ impl Tiresias {
             if job.is_waiting() || (may_stop && job.is_past_minimum_run(now)) {
                 classes[usize::from(self.is_low(job, now))].push(job);
             } else if job.holds_resources() {
-                budgets[islands[job.scope.index()]] -= i64::from(job.request.gpus);
+                budget.charge(job);
                 if may_stop {
                     self.look_again(job.status.stoppable_from);
                 }
@@ -94,24 +97,16 @@ impl Tiresias {
 
         let mut chosen = Vec::new();
         for job in classes.concat() {
-            let (budget, gpus) =
-                (&mut budgets[islands[job.scope.index()]], i64::from(job.request.gpus));
-            if gpus > 0 && gpus > *budget {
-                match cluster.stop_mode(job).filter(|_| job.is_running()) {
-                    Some(mode) => round
-                        .propose(Plan::new("jobs with less service come first").stop(job.id, mode)),
-                    None => round.note(job.id, "jobs with less service come first"),
-                }
-            } else if job.is_running() {
-                *budget -= gpus;
             // Nobody is stopped for a job that could not start anyway.
-            } else if let Err(hopeless @ (NoRoom::OutOfService | NoRoom::OverLimit)) =
-                round.place(job)
-            {
+            let obstacle = job.is_waiting().then(|| round.place(job).err()).flatten();
+            if let Some(hopeless @ (NoRoom::OutOfService | NoRoom::OverLimit)) = obstacle {
                 round.note(job.id, hopeless.reason());
+            } else if budget.take(job) {
+                chosen.extend(job.is_waiting().then_some(job));
+            } else if let Some(mode) = cluster.stop_mode(job).filter(|_| job.is_running()) {
+                round.propose(Plan::new("jobs with less service come first").stop(job.id, mode));
             } else {
-                *budget -= gpus;
-                chosen.push(job);
+                round.note(job.id, "jobs with less service come first");
             }
         }
         for job in chosen {
@@ -137,21 +132,6 @@ impl Tiresias {
 
 fn service(job: &Job, now: Time) -> f64 {
     job.ran_for(now).as_secs_f64() * f64::from(job.request.gpus)
-}
-
-/// The ready GPUs of each island.
-fn budgets(cluster: &Cluster, islands: &[usize]) -> Vec<i64> {
-    let mut island_of_node = vec![None; cluster.nodes().len()];
-    for (scope, &island) in cluster.scopes().iter().zip(islands) {
-        scope.nodes.iter().for_each(|node| island_of_node[node.index()] = Some(island));
-    }
-    let mut budgets = vec![0; islands.len()];
-    for (node, island) in cluster.nodes().iter().zip(island_of_node) {
-        island.into_iter().for_each(|island| {
-            budgets[island] += node.gpus.iter().filter(|gpu| gpu.ready).count() as i64
-        });
-    }
-    budgets
 }
 
 hotberth_sdk::export_policy!(Tiresias);
