@@ -45,7 +45,7 @@ fn figures_are_attributed_to_the_whole_process_tree_and_kept() {
 
 #[test]
 fn processes_from_another_namespace_make_the_profile_unknown_and_are_never_signalled() {
-    let (daemon, stub) = Daemon::with_stub(&Stub::cards(1), "warm_up = '1s'");
+    let (daemon, stub) = Daemon::with_stub(&Stub::cards(1), "warm_up = '3s'");
     // One number names no process here, and the other names one that is not the job's.
     let namesake = Bystander::start();
     let pids = [5_000_000, namesake.pid()];

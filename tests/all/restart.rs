@@ -75,7 +75,6 @@ fn crashes_at_any_moment_run_every_acknowledged_job_exactly_once() {
 #[test]
 fn stops_time_limits_and_waiting_clients_carry_on_without_a_daemon() {
     let mut daemon = Daemon::with_virtual_gpus(2, &Daemon::preemptive());
-    let limited = daemon.submit("--time 1s", "echo $PPID > limited; gate never");
     let victim = daemon.submit("--interrupt checkpoint", "[ -e told ] && exit; trap 'echo > told; gate saved; exit 0' TERM; echo > ready; gate never");
     daemon.await_line("ready");
     let urgent = daemon.submit("--urgent --gpus 2", "true");
@@ -86,8 +85,10 @@ fn stops_time_limits_and_waiting_clients_carry_on_without_a_daemon() {
         .spawn()
         .unwrap();
     std::io::Read::read_exact(follower.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+    let limited = daemon.submit("--gpus 0 --time 2s", "echo $PPID > limited; gate never");
+    let supervisor = daemon.await_pid("limited");
     daemon.crash();
-    await_end(daemon.await_pid("limited"));
+    await_end(supervisor);
     daemon.start();
 
     assert_contains(&daemon.job(limited).reason.unwrap(), "time limit");
@@ -168,6 +169,20 @@ fn a_job_that_a_shutdown_ends_has_not_completed_whatever_its_exit_code() {
         fails(&mut daemon.cli(&format!("wait {fragile}")), "the machine restarted while it ran");
         assert_eq!(daemon.await_state(sturdy, State::Completed).runs.len(), 2);
     }
+}
+
+#[test]
+fn terminating_every_hotberth_process_is_no_shutdown_if_a_daemon_follows() {
+    let mut daemon = Daemon::with_virtual_gpus(1, "");
+    let job = daemon.submit("", "echo $PPID > parent; gate go");
+    kill(Pid::from_raw(daemon.await_pid("parent") as i32), Signal::SIGTERM).unwrap();
+    daemon.stop(Signal::SIGTERM);
+    daemon.start();
+    daemon.await_job(job, |job| {
+        job.profile.as_ref().is_some_and(|profile| profile.sampled_for.0 > 500_000)
+    });
+    daemon.open_gate("go");
+    assert_eq!(daemon.await_state(job, State::Completed).runs.len(), 1);
 }
 
 #[test]

@@ -141,6 +141,8 @@ impl<'a> Supervisor<'a> {
         {
             self.line.orders().into_iter().for_each(|order| self.obey(order));
             if self.line.accept() {
+                // No daemon starts during a shutdown, so that was only `pkill hotberth`.
+                self.terminated = None;
                 self.line.send(&Report::Hello {
                     pid: std::process::id(),
                     frozen: self.freezer.frozen(),
