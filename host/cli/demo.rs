@@ -22,7 +22,11 @@ use crate::text::table;
 
 const START_TIME: Duration = Duration::from_secs(60);
 const TRACE_JOBS: usize = 2_000;
-const JOB: &str = r#"echo "job $HOTBERTH_JOB_ID sees $CUDA_VISIBLE_DEVICES"; sleep "$1""#;
+/// No job ends before the swap, however long that takes on this machine.
+const JOB: &str = r#"
+    echo "job $HOTBERTH_JOB_ID sees $CUDA_VISIBLE_DEVICES"
+    for _ in $(seq 3000); do [ -e swapped ] && break; sleep 0.1; done
+    sleep "$1""#;
 const FOR_REAL: &str = "
 Everything above has been cleaned up. To do the same for real:
 
@@ -40,7 +44,7 @@ pub fn run() -> Result<()> {
 
     say("\n2. Four jobs arrive. Under fifo, the quick one is last in line.")?;
     for (name, gpus, estimate, seconds) in [
-        ("pretrain", 2, "8h", 3.0),
+        ("pretrain", 2, "8h", 1.5),
         ("finetune", 2, "2h", 1.0),
         ("sweep", 2, "1h", 1.0),
         ("quick", 1, "5m", 0.5),
@@ -55,6 +59,7 @@ pub fn run() -> Result<()> {
     )?;
     stage.show("policy use sjf")?;
     stage.show("why 4")?;
+    File::create(stage.directory.path().join("swapped"))?;
     stage.show("wait 1 2 3 4")?;
     stage.show_order()?;
     stage.show("logs 4")?;
