@@ -1,5 +1,6 @@
 //! Runs policies as WebAssembly components, within limits. Generated types stop here.
 
+mod bundled;
 mod convert;
 mod imports;
 mod instance;
@@ -13,10 +14,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use bundled::{BUNDLED, RUNAWAY};
 pub use parameters::{Description, Parameter, Setting};
 pub use refusal::LoadError;
 use sha2::{Digest, Sha256};
-pub use source::{BUNDLED, RUNAWAY, Source};
+pub use source::Source;
 use wasmtime::component::{HasSelf, Linker};
 
 use crate::engine::{Fault, Identity, Instance, Policy};

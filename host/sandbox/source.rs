@@ -5,21 +5,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::LoadError;
 use super::limits::COMPONENT_BYTES;
+use super::{BUNDLED, LoadError};
 use crate::text::suggest;
-
-/// `cargo xtask policies` builds these.
-pub const BUNDLED: &[(&str, &[u8])] = &[
-    ("fifo", include_bytes!("../bundled/fifo.wasm")),
-    ("sjf", include_bytes!("../bundled/sjf.wasm")),
-    ("backfill", include_bytes!("../bundled/backfill.wasm")),
-    ("tiresias", include_bytes!("../bundled/tiresias.wasm")),
-    ("lucid", include_bytes!("../bundled/lucid.wasm")),
-];
-
-/// The demo's broken policy, which is not on offer by name.
-pub const RUNAWAY: &[u8] = include_bytes!("../bundled/runaway.wasm");
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {

@@ -1,0 +1,13 @@
+//! The components inside the program. `cargo xtask policies` builds them.
+
+/// The job policies.
+pub const BUNDLED: &[(&str, &[u8])] = &[
+    ("fifo", include_bytes!("../bundled/fifo.wasm")),
+    ("sjf", include_bytes!("../bundled/sjf.wasm")),
+    ("backfill", include_bytes!("../bundled/backfill.wasm")),
+    ("tiresias", include_bytes!("../bundled/tiresias.wasm")),
+    ("lucid", include_bytes!("../bundled/lucid.wasm")),
+];
+
+/// The demo's broken policy, which is not on offer by name.
+pub const RUNAWAY: &[u8] = include_bytes!("../bundled/runaway.wasm");
