@@ -193,3 +193,28 @@ pub struct Available {
     /// Why it cannot be used.
     pub error: Option<String>,
 }
+
+/// A tenant's standing. GPU-seconds are those of the window that was asked for.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Share {
+    pub tenant: String,
+    /// 0 for one that is not configured and has no jobs left.
+    pub weight: f64,
+    pub quota_gpus: f64,
+    pub max_gpus: Option<u32>,
+    pub held_gpus: u64,
+    pub waiting_gpus: u64,
+    pub received_gpu_s: f64,
+    /// The lesser of its demand and its quota, over time.
+    pub deserved_gpu_s: f64,
+    pub quota_gpu_s: f64,
+    /// Received over deserved; none if it deserved nothing.
+    pub fairness: Option<f64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reloaded {
+    pub file: String,
+    /// Keys that have changed in the file, and are not in force.
+    pub needs_restart: Vec<String>,
+}

@@ -13,6 +13,8 @@ mod logs;
 mod output;
 mod policy;
 mod progress;
+mod reload;
+mod shares;
 mod shell;
 mod show;
 mod sim;
@@ -61,6 +63,10 @@ enum Command {
     Why(why::Options),
     /// List the GPUs, and what holds them
     Gpus(gpus::Options),
+    /// Show each tenant's quota, use and fairness
+    Shares(shares::Options),
+    /// Have the daemon read its configuration file again (admins only)
+    Reload(reload::Options),
     /// See and change the scheduling policy
     #[command(subcommand)]
     Policy(policy::Command),
@@ -107,6 +113,8 @@ pub fn main() -> ExitCode {
         Command::Logs(options) => logs::run(&options),
         Command::Why(options) => why::run(&options),
         Command::Gpus(options) => gpus::run(&options),
+        Command::Shares(options) => shares::run(&options),
+        Command::Reload(options) => reload::run(&options),
         Command::Policy(command) => policy::run(command),
         Command::Sim(options) => sim::run(&options),
         Command::Compare(options) => compare::run(&options),

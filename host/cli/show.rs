@@ -9,7 +9,7 @@ use super::output::{Format, fields, or_dash};
 use super::shell::quote;
 use crate::api::Job;
 use crate::client::Unreachable;
-use crate::model::{JobId, Profile, Time};
+use crate::model::{Epochs, JobId, Profile, Time};
 use crate::node::protocol::{OsText, Program};
 use crate::node::wall_clock;
 use crate::text::{count, table};
@@ -89,7 +89,7 @@ fn describe(Details { job, program }: &Details) -> String {
     shown
 }
 
-fn measurements(profile: &Profile) -> [(&'static str, Option<String>); 8] {
+fn measurements(profile: &Profile) -> [(&'static str, Option<String>); 10] {
     let caveat = match profile {
         Profile { warming_up: true, .. } => ", all while it was warming up",
         Profile { shared: true, .. } => ", all while it shared a GPU",
@@ -107,6 +107,20 @@ fn measurements(profile: &Profile) -> [(&'static str, Option<String>); 8] {
         (
             "read",
             profile.bytes_read.map(|bytes| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))),
+        ),
+        (
+            "reads at",
+            profile.traffic.map(|traffic| {
+                format!("{:.1} MiB/s", traffic.bytes_per_second / f64::from(1 << 20))
+            }),
+        ),
+        (
+            "reports",
+            profile.progress.map(|Epochs { latest, each, .. }| {
+                let total = latest.total.map(|total| format!(" of {total}")).unwrap_or_default();
+                let each = each.map(|each| format!(", {each} each")).unwrap_or_default();
+                format!("{}{total} epochs done{each}", latest.done)
+            }),
         ),
         ("last stop took", profile.stop_cost.map(|cost| cost.to_string())),
         ("last resume took", profile.resume_cost.map(|cost| cost.to_string())),

@@ -36,7 +36,7 @@ pub struct Options {
     /// What to call it [default: the program's name]
     #[arg(long)]
     name: Option<String>,
-    /// Whose share it counts against
+    /// Whose share it counts against [default: the first that names you]
     #[arg(long)]
     tenant: Option<String>,
     /// End it after running for this long

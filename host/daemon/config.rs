@@ -1,16 +1,29 @@
 //! The daemon's configuration file. `docs/daemon.md` describes each key.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::engine::HISTORY_KEPT;
+use crate::files::{parse_toml, read_text};
 use crate::model::{Interrupt, Rules, Span, Tenant};
 use crate::node::{cuda, nvml};
 use crate::sandbox::Source;
 
 const MAX_VIRTUAL_GPUS: u32 = 1_024;
+/// The keys that [`Config::updated`] takes over.
+const RELOADED: [&str; 8] = [
+    "admins",
+    "urgent_users",
+    "min_run",
+    "stall_after",
+    "max_gpus_per_user",
+    "keep_jobs",
+    "freeze_timeout",
+    "tenants",
+];
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -36,6 +49,15 @@ pub struct Config {
     pub nvml_library: PathBuf,
     pub cuda_library: PathBuf,
     pub tenants: Vec<TenantConfig>,
+    #[serde(skip)]
+    pub file: Option<File>,
+}
+
+/// Where the configuration came from, and what that said at the start.
+#[derive(Clone, Debug)]
+pub struct File {
+    pub path: PathBuf,
+    keys: toml::Table,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -45,6 +67,8 @@ pub struct TenantConfig {
     #[serde(default = "Tenant::default_weight")]
     pub weight: f64,
     pub max_gpus: Option<u32>,
+    /// Users, `@groups` or `*`. Without a list, it is open to all.
+    pub members: Option<Vec<String>>,
     /// For its jobs that do not say.
     #[serde(default)]
     pub interrupt: Interrupt,
@@ -78,6 +102,7 @@ impl Default for Config {
             nvml_library: nvml::LIBRARY.into(),
             cuda_library: cuda::LIBRARY.into(),
             tenants: Vec::new(),
+            file: None,
         }
     }
 }
@@ -85,7 +110,9 @@ impl Default for Config {
 impl Config {
     /// Paths in the file are relative to it.
     pub fn read(path: &Path) -> Result<Self> {
-        let mut config: Self = crate::files::read_toml(path)?;
+        let text = read_text(path)?;
+        let mut config: Self = parse_toml(&text).with_context(|| path.display().to_string())?;
+        config.file = Some(File { path: std::path::absolute(path)?, keys: parse_toml(&text)? });
         let base = std::path::absolute(path)?.parent().map(PathBuf::from).unwrap_or_default();
         let libraries = [&mut config.nvml_library, &mut config.cuda_library]
             .into_iter()
@@ -116,6 +143,44 @@ impl Config {
         }
         ensure!(self.keep_jobs > 0, "`keep_jobs` must be at least 1");
         Tenant::check_all(&self.tenants()).map_err(anyhow::Error::msg)
+    }
+
+    /// Drops what the machine cannot do.
+    pub fn allow_for(&mut self, can_freeze: bool) {
+        for tenant in self
+            .tenants
+            .iter_mut()
+            .filter(|tenant| tenant.interrupt == Interrupt::Freeze && !can_freeze)
+        {
+            tracing::warn!(
+                "jobs cannot be frozen here, so those of tenant `{}` are not interrupted unless they say so",
+                tenant.name
+            );
+            tenant.interrupt = Interrupt::Never;
+        }
+    }
+
+    /// With what can change while the daemon runs taken from another, and the other keys that differ.
+    pub fn updated(&self, new: Self) -> (Self, Vec<String>) {
+        let files = [&self.file, &new.file].map(|file| file.as_ref().map(|file| &file.keys));
+        let differs = |key: &&String| {
+            files[0].and_then(|keys| keys.get(*key)) != files[1].and_then(|keys| keys.get(*key))
+        };
+        let keys = files.into_iter().flatten().flat_map(toml::Table::keys);
+        let left: BTreeSet<_> =
+            keys.filter(|key| !RELOADED.contains(&key.as_str())).filter(differs).cloned().collect();
+        let updated = Self {
+            admins: new.admins,
+            urgent_users: new.urgent_users,
+            min_run: new.min_run,
+            stall_after: new.stall_after,
+            max_gpus_per_user: new.max_gpus_per_user,
+            keep_jobs: new.keep_jobs,
+            freeze_timeout: new.freeze_timeout,
+            tenants: new.tenants,
+            ..self.clone()
+        };
+        (updated, left.into_iter().collect())
     }
 
     pub fn rules(&self) -> Rules {

@@ -3,7 +3,9 @@
 pub mod config;
 mod library;
 mod machine;
+mod membership;
 pub mod record;
+mod reload;
 mod routes;
 mod scheduler;
 pub mod state_dir;
@@ -23,6 +25,7 @@ use library::{Library, Loaded};
 use machine::Machine;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
+use reload::LiveConfig;
 use scheduler::{Parts, Scheduler};
 use state_dir::StateDir;
 use store::{Appointment, Store};
@@ -30,7 +33,6 @@ use swapper::Swapper;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::engine::Policy;
-use crate::model::Interrupt;
 use crate::node::socket;
 use crate::sandbox::{self, Sandbox, Setting};
 use crate::text::count;
@@ -42,17 +44,8 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
     config.check()?;
     prepare_process();
     let machine = Machine::discover(&config)?;
-    for tenant in config
-        .tenants
-        .iter_mut()
-        .filter(|tenant| tenant.interrupt == Interrupt::Freeze && !machine.can_freeze)
-    {
-        tracing::warn!(
-            "jobs cannot be frozen here, so those of tenant `{}` are not interrupted unless they say so",
-            tenant.name
-        );
-        tenant.interrupt = Interrupt::Never;
-    }
+    let can_freeze = machine.can_freeze;
+    config.allow_for(can_freeze);
     let socket_path = config.socket.clone().map_or_else(crate::paths::own_socket, Ok)?;
     let state = Arc::new(StateDir::open(
         &config.state_dir.clone().map_or_else(crate::paths::state_dir, Ok)?,
@@ -105,8 +98,15 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
         state: state.clone(),
         one_at_a_time: ().into(),
     });
+    let config = Arc::new(LiveConfig::new(config, handle.clone(), can_freeze));
     let served = runtime.block_on(async {
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let (mut hang_up, to_reload) = (signal(SignalKind::hangup())?, config.clone());
+        tokio::spawn(async move {
+            while hang_up.recv().await.is_some() {
+                _ = to_reload.clone().reload().await;
+            }
+        });
         monitor.refresh().await.context("the NVIDIA driver does not answer; check `nvidia-smi`")?;
         let policy = handle.call(|scheduler| scheduler.policy_status().active.identity.name).await?;
         let watching = watcher::watch(swapper.clone());

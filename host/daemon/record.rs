@@ -28,6 +28,9 @@ pub struct Progress {
     pub attempt: Option<Attempt>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stopping: Option<StopMode>,
+    /// While it is stopping: until when the end of its epoch is waited for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epoch_wait_until: Option<Time>,
     pub cancelled: bool,
     pub frozen: bool,
     pub preemptions: u32,
@@ -42,6 +45,8 @@ pub struct Progress {
     /// What the host has to say of it, such as why it failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub remark: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_model: Option<String>,
     pub ending: Option<Ending>,
 }
 
@@ -102,6 +107,7 @@ impl Record {
             ended: at,
             ran_for: self.ran_for(at),
             cpus: if self.progress.runs.is_empty() { 0 } else { self.request.cpus },
+            gpu_model: self.progress.gpu_model.clone(),
             outcome,
             profile: self.progress.profile.clone(),
         })

@@ -51,6 +51,7 @@ impl StateDir {
             ("policies", PRIVATE),
             ("code", PRIVATE),
             ("checkpoints", outer),
+            ("progress", outer),
         ] {
             DirBuilder::new()
                 .recursive(true)
@@ -84,7 +85,7 @@ impl StateDir {
     }
 
     pub fn attempt(&self, name: &str) -> Files {
-        Files::new(&self.root.join("attempts"), name)
+        Files::new(&self.root.join("attempts"), &self.root.join("progress"), name)
     }
 
     /// The names of the attempts that have files.

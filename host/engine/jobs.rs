@@ -36,8 +36,8 @@ impl Engine {
 
     /// Takes a job as it is, without a ledger entry. It must not be reserved.
     pub fn adopt(&mut self, id: JobId, submitted: Time, request: Arc<Request>, status: Status) {
-        if !self.cluster.tenants.contains_key(&request.tenant) {
-            self.announce_tenant(Tenant::unlisted(&request.tenant));
+        if self.cluster.tenants.get(&request.tenant).is_none_or(|tenant| tenant.weight == 0.0) {
+            self.set_tenant(Tenant::unlisted(&request.tenant));
         }
         let (scope, new) = self.cluster.scope_for(&request);
         if let Some(constraints) = new {
@@ -117,6 +117,10 @@ impl Engine {
         self.book(id, Entry::Leave);
 
         let now = self.now;
+        let gpu_model = job
+            .gpu_ids()
+            .next()
+            .map(|gpu| self.cluster.node(gpu.node).gpus[gpu.index as usize].model.clone());
         let records = self.records_mut();
         let past = Arc::new(PastJob {
             sequence: records.next_sequence(),
@@ -126,6 +130,7 @@ impl Engine {
             ended: now,
             ran_for: job.status.held_for(now),
             cpus: job.status.allocation.iter().fold(0, |sum, slot| slot.cpus.saturating_add(sum)),
+            gpu_model,
             outcome,
             profile: records.profiles.remove(&id),
         });

@@ -71,7 +71,8 @@ impl Ledger {
         let weights: f64 = self.accounts.iter().map(|account| account.weight).sum();
         for account in &mut self.accounts {
             account.advance(now);
-            account.quota = self.gpus as f64 * account.weight / weights;
+            account.quota =
+                if weights > 0.0 { self.gpus as f64 * account.weight / weights } else { 0.0 };
         }
         position
     }
@@ -151,6 +152,15 @@ impl Ledger {
             mark.map_or_else(|_| Usage::default(), |position| account.marks[position].1)
         };
         Some(account.total_at(now) - before)
+    }
+
+    pub fn tenants(&self) -> impl Iterator<Item = &str> {
+        self.positions.keys().map(String::as_str)
+    }
+
+    /// In GPUs.
+    pub fn quota(&self, tenant: &str) -> f64 {
+        self.positions.get(tenant).map_or(0.0, |&position| self.accounts[position].quota)
     }
 
     /// Each tenant's usage since its account was opened.

@@ -33,7 +33,7 @@ pub use tenure::{Briefing, Understudy};
 pub use training::{Learnt, Lesson};
 
 use crate::model::{
-    Event, Gpu, GpuId, Job, JobId, Node, PastJob, Rejection, Rules, StopMode, Tenant, Time,
+    Event, Gpu, GpuId, Job, JobId, Node, PastJob, Rejection, Rules, Span, StopMode, Tenant, Time,
 };
 
 /// Something for the driver to do, or to know.
@@ -48,6 +48,8 @@ pub enum Effect {
     Stop {
         job: JobId,
         mode: StopMode,
+        /// How long to wait for the end of its epoch first.
+        epoch_wait: Option<Span>,
         warrant: Warrant,
     },
     /// End a cancelled job's processes, and answer with `end`.
@@ -135,10 +137,19 @@ impl Engine {
         into.append(&mut self.effects);
     }
 
+    /// Running jobs keep the minimum run time with which they started.
+    pub fn set_rules(&mut self, rules: Rules) {
+        if std::mem::replace(&mut self.cluster.rules, rules) != rules {
+            self.emit(Event::RulesChanged(rules));
+        }
+    }
+
     pub fn set_tenant(&mut self, tenant: Tenant) {
         let now = self.now;
         self.records_mut().ledger.set_weight(now, &tenant.name, tenant.weight);
-        self.announce_tenant(tenant);
+        let tenant = Arc::new(tenant);
+        self.cluster.tenants.insert(tenant.name.clone(), tenant.clone());
+        self.emit(Event::TenantChanged(tenant));
     }
 
     /// A job already on a GPU that stops being ready runs on; one reserved for it waits again.
@@ -151,12 +162,6 @@ impl Engine {
         let event = Event::NodeChanged(node.clone());
         self.emit(event);
         self.withdraw_reservations(|job, _| job.gpu_ids().any(|reserved| reserved == id));
-    }
-
-    fn announce_tenant(&mut self, tenant: Tenant) {
-        let tenant = Arc::new(tenant);
-        self.cluster.tenants.insert(tenant.name.clone(), tenant.clone());
-        self.emit(Event::TenantChanged(tenant));
     }
 
     fn emit(&mut self, event: Event) {

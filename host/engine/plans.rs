@@ -4,7 +4,12 @@ use std::sync::Arc;
 
 use super::validator::claim_after;
 use super::{Effect, Engine, Entry, Identity};
-use crate::model::{Action, Allocation, Job, JobId, Phase, Plan, Rejection, Slot, Status, Time};
+use crate::model::{
+    Action, Allocation, Job, JobId, Phase, Plan, Rejection, Slot, Span, Status, StopMode, Time,
+};
+
+/// Whatever a job reports and a policy believes, the job is signalled after this long.
+const MAX_EPOCH_WAIT: Span = Span::HOUR;
 
 /// Who ordered an action, and why.
 #[derive(Clone, Debug)]
@@ -40,7 +45,7 @@ impl Engine {
     }
 
     fn apply(&mut self, actions: Vec<Action>, warrant: &Warrant) {
-        let stops = actions.iter().filter(|action| matches!(action, Action::Stop(..)));
+        let stops = actions.iter().filter(|action| action.is_stop());
         let awaited: Arc<[JobId]> = stops.map(Action::job).collect();
         for action in actions {
             match action {
@@ -52,9 +57,12 @@ impl Engine {
                         Reservation { awaited: awaited.clone(), warrant: warrant.clone() },
                     );
                 }
-                Action::Stop(job, mode) => {
-                    self.begin_stopping(job);
-                    self.effects.push(Effect::Stop { job, mode, warrant: warrant.clone() });
+                Action::Stop(job, mode) => self.stop(job, mode, None, warrant),
+                Action::CheckpointAfterEpoch(job, limit) => {
+                    let profile = self.records.profiles.get(&job);
+                    let reports = profile.is_some_and(|profile| profile.progress.is_some());
+                    let limit = reports.then_some(limit.min(MAX_EPOCH_WAIT));
+                    self.stop(job, StopMode::Checkpoint, limit, warrant);
                 }
                 Action::Renew(job, until) => {
                     _ = self.update(job, |status| status.lease_until = Some(until))
@@ -68,6 +76,11 @@ impl Engine {
                 }
             }
         }
+    }
+
+    fn stop(&mut self, job: JobId, mode: StopMode, epoch_wait: Option<Span>, warrant: &Warrant) {
+        self.begin_stopping(job);
+        self.effects.push(Effect::Stop { job, mode, epoch_wait, warrant: warrant.clone() });
     }
 
     fn start(

@@ -70,6 +70,7 @@ impl Cluster {
         match action {
             Action::Start { allocation, .. } => self.check_start(job, allocation),
             Action::Stop(_, mode) => self.check_stop(now, job, *mode),
+            Action::CheckpointAfterEpoch(..) => self.check_stop(now, job, StopMode::Checkpoint),
             Action::Renew(..) => Ok(()),
             Action::Resize(_, cpus) => self.check_resize(job, *cpus),
             Action::Throttle(_, throttle) => self.check_throttle(job, *throttle),
@@ -295,7 +296,7 @@ impl Cluster {
 pub(super) fn claim_after(job: &Job, action: &Action) -> Allocation {
     match *action {
         Action::Start { ref allocation, .. } => allocation.clone(),
-        Action::Stop(..) => Vec::new(),
+        Action::Stop(..) | Action::CheckpointAfterEpoch(..) => Vec::new(),
         Action::Resize(_, cpus) => {
             job.status.allocation.iter().map(|slot| Slot { cpus, ..slot.clone() }).collect()
         }

@@ -102,7 +102,7 @@ impl Tenant {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rules {
     pub min_run: Span,
     pub max_gpus_per_user: Option<u32>,

@@ -277,6 +277,7 @@ pub struct PastJob {
     pub ended: Time,
     pub ran_for: Span,
     pub cpus: u32,
+    pub gpu_model: Option<String>,
     pub outcome: Outcome,
     pub profile: Option<Arc<Profile>>,
 }

@@ -7,6 +7,7 @@ mod job;
 mod memory;
 mod plan;
 mod profile;
+mod progress;
 mod time;
 
 pub use cluster::{Capabilities, Gpu, Node, Rules, Scope, Tenant};
@@ -18,5 +19,6 @@ pub use job::{
 };
 pub use memory::Mib;
 pub use plan::{Action, Decision, Explanation, Plan, Rejection, Term, Violation};
-pub use profile::{Profile, Usage};
+pub use profile::{Profile, Traffic, Usage};
+pub use progress::{Epochs, Milestone};
 pub use time::{Span, Time};

@@ -2,12 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Allocation, JobId, StopMode, Throttle, Time};
+use super::{Allocation, JobId, Span, StopMode, Throttle, Time};
 
 #[derive(Clone, Debug)]
 pub enum Action {
     Start { job: JobId, allocation: Allocation, lease_until: Option<Time> },
     Stop(JobId, StopMode),
+    CheckpointAfterEpoch(JobId, Span),
     Renew(JobId, Time),
     Resize(JobId, u32),
     Throttle(JobId, Throttle),
@@ -18,10 +19,15 @@ impl Action {
         match *self {
             Self::Start { job, .. }
             | Self::Stop(job, _)
+            | Self::CheckpointAfterEpoch(job, _)
             | Self::Renew(job, _)
             | Self::Resize(job, _)
             | Self::Throttle(job, _) => job,
         }
+    }
+
+    pub fn is_stop(&self) -> bool {
+        matches!(self, Self::Stop(..) | Self::CheckpointAfterEpoch(..))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Mib, Span};
+use super::{Epochs, Mib, Span};
 
 /// A missing figure is unknown, not zero.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -16,6 +16,10 @@ pub struct Profile {
     pub gpu_memory: Option<Mib>,
     pub cpu_cores: Option<f64>,
     pub bytes_read: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Traffic>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Epochs>,
     #[serde(rename = "sampled_for_s")]
     pub sampled_for: Span,
     pub warming_up: bool,
@@ -24,6 +28,22 @@ pub struct Profile {
     pub stop_cost: Option<Span>,
     #[serde(rename = "resume_cost_s")]
     pub resume_cost: Option<Span>,
+}
+
+impl Profile {
+    /// Of a job that has not been sampled.
+    pub fn blank() -> Self {
+        Self { warming_up: true, ..Self::default() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub bytes_per_second: f64,
+    #[serde(rename = "sampled_for_s")]
+    pub sampled_for: Span,
+    #[serde(rename = "idle_for_s")]
+    pub idle_for: Span,
 }
 
 /// GPU-seconds.

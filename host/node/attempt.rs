@@ -21,7 +21,7 @@ use super::cgroup::Cgroup;
 use super::monitor::Monitor;
 use super::protocol::{self, Cause, Exit, Launch, Order, Report};
 use super::socket;
-use crate::model::{JobId, Mib, StopMode};
+use crate::model::{JobId, Mib, Milestone, Span, StopMode};
 
 /// Host RAM that freezing must leave free.
 const SPARE_RAM: Mib = Mib(1_024);
@@ -33,6 +33,8 @@ const THAW_PATIENCE: (u32, Duration) = (30, Duration::from_millis(100));
 pub struct Files {
     socket: PathBuf,
     pub record: PathBuf,
+    /// In a directory of its own, which the job's owner can pass through.
+    pub progress: PathBuf,
 }
 
 /// What is left of an attempt that a daemon did not see end.
@@ -45,8 +47,9 @@ pub enum Remains {
 }
 
 impl Files {
-    pub fn new(directory: &Path, name: &str) -> Self {
+    pub fn new(directory: &Path, pipes: &Path, name: &str) -> Self {
         Self {
+            progress: pipes.join(name),
             socket: directory.join(format!("{name}.sock")),
             record: directory.join(format!("{name}.exit")),
         }
@@ -71,13 +74,16 @@ impl Files {
     }
 
     pub fn remove(&self) {
-        [&self.socket, &self.record].into_iter().for_each(|file| _ = std::fs::remove_file(file));
+        [&self.socket, &self.record, &self.progress]
+            .into_iter()
+            .for_each(|file| _ = std::fs::remove_file(file));
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Wish {
     Stop(StopMode),
+    CheckpointAfterEpoch(Span),
     Cancel,
     /// Does nothing to a job that is not frozen.
     Thaw,
@@ -85,6 +91,10 @@ pub enum Wish {
 
 #[derive(Debug)]
 pub enum News {
+    Progress {
+        milestone: Milestone,
+        ago: Span,
+    },
     Frozen,
     FreezeFailed(String),
     /// The job is still frozen.
@@ -197,8 +207,9 @@ impl Attempt {
     }
 
     async fn hear(&self, session: &mut Session, report: Report) {
-        session.promise = None;
+        session.promise.take_if(|_| !matches!(report, Report::Progress { .. }));
         match report {
+            Report::Progress { milestone, ago } => self.tell(News::Progress { milestone, ago }),
             Report::Hello { pid, frozen } => {
                 (session.pid, session.frozen) = (Some(pid), frozen);
                 self.context.monitor.set_supervisor(self.job, pid);
@@ -220,6 +231,9 @@ impl Attempt {
             (Wish::Cancel, _) => return Some(Order::Cancel),
             (Wish::Stop(StopMode::Restart), _) => return Some(Order::Restart),
             (Wish::Stop(StopMode::Checkpoint), _) => return Some(Order::Checkpoint),
+            (Wish::CheckpointAfterEpoch(limit), _) => {
+                return Some(Order::CheckpointAfterEpoch(limit));
+            }
             (Wish::Stop(StopMode::Freeze), Some(_)) => {
                 self.release().await;
                 self.tell(News::Frozen);

@@ -1,9 +1,12 @@
 //! Sums up one job's samples.
 
-use crate::model::{Mib, Profile, Span, Time};
+use crate::model::{Mib, Profile, Span, Time, Traffic};
 
 /// The time constant of the recent utilisation.
 const RECENT_S: f64 = 15.0;
+
+/// A job that reads at less than this part of its usual rate has its data in memory, or pauses.
+const TRICKLE: f64 = 0.1;
 
 /// How much a sample says about a job, least first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,7 +60,7 @@ pub struct Profiler {
     cpu: Mean,
     earlier: Profile,
     run: RunStart,
-    last: (Time, Option<Span>),
+    last: (Time, Option<Sample>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -102,7 +105,7 @@ impl Profiler {
     }
 
     pub fn add(&mut self, now: Time, warm_up: Span, sample: Sample) -> Profile {
-        let (from, cpu_before) = std::mem::replace(&mut self.last, (now, Some(sample.cpu_time)));
+        let (from, before) = std::mem::replace(&mut self.last, (now, Some(sample)));
         let over = now - from;
         let quality = match sample.shared {
             _ if from - self.run.at < warm_up => Quality::WarmingUp,
@@ -118,8 +121,9 @@ impl Profiler {
             self.gpu.add(sample.gpu_percent, over);
             self.memory.add(sample.memory_percent, over);
             self.cpu.add(
-                cpu_before
-                    .map(|before| (sample.cpu_time - before).as_secs_f64() / over.as_secs_f64()),
+                before.map(|before| {
+                    (sample.cpu_time - before.cpu_time).as_secs_f64() / over.as_secs_f64()
+                }),
                 over,
             );
         }
@@ -133,7 +137,14 @@ impl Profiler {
         let recent = recent.map(|new| {
             earlier.recent_gpu_percent.map_or(new, |old| old * kept + new * (1.0 - kept))
         });
+        let read = sample.bytes_read.zip(before.and_then(|before| before.bytes_read));
+        let read = read.filter(|_| quality > Quality::WarmingUp && over > Span::ZERO);
+        let traffic = read.map_or(earlier.traffic, |(total, before)| {
+            add_reads(earlier.traffic, total.saturating_sub(before), over)
+        });
         self.earlier = Profile {
+            traffic,
+            progress: earlier.progress,
             gpu_percent: self.gpu.get(),
             recent_gpu_percent: recent,
             memory_bandwidth_percent: self.memory.get(),
@@ -150,5 +161,45 @@ impl Profiler {
             resume_cost: back_at_work.then(|| now - self.run.at).or(earlier.resume_cost),
         };
         self.earlier.clone()
+    }
+}
+
+/// A pause counts towards the rate only once reading goes on after it.
+fn add_reads(known: Option<Traffic>, bytes: u64, over: Span) -> Option<Traffic> {
+    let rate = bytes as f64 / over.as_secs_f64();
+    let Some(Traffic { bytes_per_second, sampled_for, idle_for }) = known else {
+        return (bytes > 0).then_some(Traffic {
+            bytes_per_second: rate,
+            sampled_for: over,
+            idle_for: Span::ZERO,
+        });
+    };
+    if rate < TRICKLE * bytes_per_second {
+        return Some(Traffic { bytes_per_second, sampled_for, idle_for: idle_for + over });
+    }
+    let (all, sampled_for) = (
+        bytes_per_second * sampled_for.as_secs_f64() + bytes as f64,
+        sampled_for + idle_for + over,
+    );
+    Some(Traffic {
+        bytes_per_second: all / sampled_for.as_secs_f64(),
+        sampled_for,
+        idle_for: Span::ZERO,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_read_rate_outlasts_the_reading_and_allows_for_pauses() {
+        let mut known = None;
+        let seen = [0, 900, 900, 3, 0, 1_200].map(|bytes| {
+            known = add_reads(known, bytes, Span::from_secs(3));
+            known.map(|traffic| (traffic.bytes_per_second, traffic.idle_for.as_secs_f64()))
+        });
+        let expected = [(300.0, 0.0), (300.0, 0.0), (300.0, 3.0), (300.0, 6.0), (200.0, 0.0)];
+        assert_eq!((seen[0], &seen[1..]), (None, &expected.map(Some)[..]));
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::account::Account;
 use super::cgroup::Cgroup;
-use crate::model::{Mib, Span, Time};
+use crate::model::{Mib, Milestone, Span, Time};
 
 /// An argument, path or variable, which on Unix need not be UTF-8.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +62,8 @@ pub struct Launch {
     pub account: Option<Account>,
     pub log: PathBuf,
     pub checkpoints: PathBuf,
+    /// Where to make the pipe for its reports.
+    pub progress: PathBuf,
     /// Made before the job starts, and filled with its [`Exit`].
     pub record: PathBuf,
     pub cgroup: Option<Cgroup>,
@@ -79,6 +81,8 @@ pub enum Order {
     Launch(Box<Launch>),
     Restart,
     Checkpoint,
+    /// Or after this long.
+    CheckpointAfterEpoch(Span),
     Cancel,
     /// With the GPU memory that thawing will need.
     Freeze(Mib),
@@ -92,6 +96,10 @@ pub enum Report {
     Hello {
         pid: u32,
         frozen: Option<Mib>,
+    },
+    Progress {
+        milestone: Milestone,
+        ago: Span,
     },
     Frozen(Mib),
     /// The job runs on.
@@ -111,6 +119,9 @@ pub struct Exit {
     /// The supervisor got SIGTERM just before, as every process does when the machine shuts down.
     #[serde(default)]
     pub amid_shutdown: bool,
+    /// From the order to stop until the signal.
+    #[serde(default)]
+    pub awaited_epoch: Span,
 }
 
 /// The exit code does not tell: a job that is told to stop may well exit with 0.
@@ -137,6 +148,7 @@ impl Exit {
             signal: None,
             bytes_read: None,
             amid_shutdown: false,
+            awaited_epoch: Span::ZERO,
         }
     }
 

@@ -7,6 +7,8 @@ pub const BUNDLED: &[(&str, &[u8])] = &[
     ("backfill", include_bytes!("../bundled/backfill.wasm")),
     ("tiresias", include_bytes!("../bundled/tiresias.wasm")),
     ("lucid", include_bytes!("../bundled/lucid.wasm")),
+    ("astraea", include_bytes!("../bundled/astraea.wasm")),
+    ("pickyman", include_bytes!("../bundled/pickyman.wasm")),
 ];
 
 /// The demo's broken policy, which is not on offer by name.

@@ -6,8 +6,8 @@ use super::limits::{EXPLANATION_TERMS, LOG_LINE_CHARS, REASON_CHARS};
 use super::wit::{base, cluster, decisions, records};
 use crate::model::{
     Action, Allocation, Capabilities, Decision, Event, Explanation, Job, JobId, Node, NodeId,
-    Outcome, PastJob, Phase, Plan, Profile, Request, Slot, Status, StopMode, Term, Throttle, Time,
-    Usage, Violation,
+    Outcome, PastJob, Phase, Plan, Profile, Request, Slot, Span, Status, StopMode, Term, Throttle,
+    Time, Usage, Violation,
 };
 use crate::text::one_line;
 
@@ -188,6 +188,17 @@ impl From<&Profile> for records::Measurements {
             gpu_memory: profile.gpu_memory.map(|mib| mib.0),
             cpu_cores: profile.cpu_cores,
             bytes_read: profile.bytes_read,
+            traffic: profile.traffic.map(|traffic| records::Traffic {
+                bytes_per_second: traffic.bytes_per_second,
+                sampled_for: traffic.sampled_for.0,
+                idle_for: traffic.idle_for.0,
+            }),
+            progress: profile.progress.map(|epochs| records::Progress {
+                done: epochs.latest.done,
+                total: epochs.latest.total,
+                reported: epochs.reported.0,
+                epoch_time: epochs.each.map(|span| span.0),
+            }),
             sampled_for: profile.sampled_for.0,
             warming_up: profile.warming_up,
             shared: profile.shared,
@@ -207,6 +218,7 @@ impl From<&PastJob> for records::PastJob {
             ended: past.ended.0,
             ran_for: past.ran_for.0,
             cpus: past.cpus,
+            gpu_model: past.gpu_model.clone(),
             outcome: past.outcome.into(),
             profile: past.profile.as_deref().map(Into::into),
         }
@@ -253,6 +265,9 @@ impl From<decisions::Action> for Action {
                 lease_until: start.lease_until.map(Time),
             },
             decisions::Action::Stop((job, mode)) => Self::Stop(JobId(job), mode.into()),
+            decisions::Action::CheckpointAfterEpoch((job, limit)) => {
+                Self::CheckpointAfterEpoch(JobId(job), Span(limit))
+            }
             decisions::Action::Renew((job, until)) => Self::Renew(JobId(job), Time(until)),
             decisions::Action::Resize((job, cpus)) => Self::Resize(JobId(job), cpus),
             decisions::Action::Throttle((job, cluster::Throttle { memory, network })) => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{TraceJob, Truth};
-use crate::model::{Job, Outcome, Profile, Span, StopMode, Time};
+use crate::model::{Epochs, Job, Milestone, Outcome, Profile, Span, StopMode, Time};
 
 /// From a job's start to the daemon's first sample after its warm-up, by default.
 pub const SAMPLED_AFTER: Span = Span::from_secs(23);
@@ -53,6 +53,10 @@ struct Work {
     /// How many of its GPUs have another job on them, and since when.
     shared: (usize, Time),
     sample_due: Option<Time>,
+    /// When it is back at work, until the host has seen that.
+    resumed: Option<Time>,
+    /// The number of epochs that it reports next. A run begins with a report.
+    to_report: u64,
 }
 
 /// One job, from its submission on.
@@ -81,8 +85,17 @@ impl Work {
         }
     }
 
+    fn reaches(&self, work: Span) -> Time {
+        self.from + Span(((work - self.done).0 as f64 / self.speed()).ceil() as u64)
+    }
+
     fn halts(&self) -> Time {
-        self.from + Span(((self.goal - self.done).0 as f64 / self.speed()).ceil() as u64)
+        self.reaches(self.goal)
+    }
+
+    fn next_report(&self, epoch: Option<Span>) -> Option<Time> {
+        let end = Span(epoch?.0.saturating_mul(self.to_report));
+        (end <= self.goal).then(|| self.reaches(end))
     }
 }
 
@@ -124,6 +137,8 @@ impl<'a> Life<'a> {
             turn: Turn::End(Outcome::Completed),
             shared: (0, now),
             sample_due: None,
+            resumed: (self.saved > Span::ZERO).then_some(now + resuming),
+            to_report: truth.epoch.map_or(0, |epoch| self.saved.0 / epoch.0),
         }));
     }
 
@@ -157,13 +172,37 @@ impl<'a> Life<'a> {
                 None => Profile {
                     stop_cost: known.and_then(|known| known.stop_cost),
                     resume_cost: known.and_then(|known| known.resume_cost),
+                    progress: known.and_then(|known| known.progress),
                     ..seen
                 },
             },
         )
     }
 
-    /// A job whose epoch ends with its work just completes.
+    /// When it is next back at work, or reports the end of an epoch.
+    pub(super) fn next_news(&self) -> Option<Time> {
+        let work = self.work.as_ref()?;
+        work.resumed.into_iter().chain(work.next_report(self.job.truth.epoch)).min()
+    }
+
+    /// Adds to its profile what has happened by now. It does not say how many epochs are to come.
+    pub(super) fn tell_news(&mut self, now: Time, profile: &mut Profile) {
+        let (Some(work), Some(run)) = (&mut self.work, self.runs.last()) else { return };
+        if let Some(resumed) = work.resumed.take_if(|resumed| *resumed <= now) {
+            profile.resume_cost = Some(resumed - run.start);
+        }
+        let Some(epoch) = self.job.truth.epoch else { return };
+        // Nobody has looked in between, and two reports are enough to time an epoch.
+        work.to_report = work.to_report.max((work.progress(now).0 / epoch.0).saturating_sub(1));
+        while let Some(at) = work.next_report(Some(epoch)).filter(|&at| at <= now) {
+            let milestone = Milestone { done: work.to_report as f64, total: None };
+            work.to_report += 1;
+            profile.progress = Some(Epochs::after(profile.progress, milestone, at, run.start));
+        }
+    }
+
+    /// A job with epochs can save itself only at the end of one, whenever it is signalled. If that is
+    /// the end of its work, it just completes.
     pub(super) fn stop(&mut self, now: Time, mode: StopMode, costs: Costs) {
         let (Some(work), truth) = (&mut self.work, &self.job.truth) else { return };
         let done = work.progress(now);
@@ -174,6 +213,7 @@ impl<'a> Life<'a> {
         if goal < truth.duration {
             (work.done, work.from) = (done, if goal > done { work.from.max(now) } else { now });
             (work.goal, work.turn) = (goal, Turn::Pause(mode));
+            work.resumed.take_if(|resumed| *resumed > work.from);
             work.lingers = if mode == StopMode::Restart {
                 Span::ZERO
             } else {
@@ -190,8 +230,8 @@ impl<'a> Life<'a> {
         }
     }
 
-    /// Closes the present run.
-    pub(super) fn take_turn(&mut self, now: Time) -> Option<Turn> {
+    /// Closes the present run. Also returns how long it held its GPUs after its last work.
+    pub(super) fn take_turn(&mut self, now: Time) -> Option<(Turn, Span)> {
         self.set_company(now, 0, 1.0);
         let work = self.work.take()?;
         self.runs.last_mut()?.end = now;
@@ -199,7 +239,7 @@ impl<'a> Life<'a> {
         if matches!(work.turn, Turn::Pause(StopMode::Checkpoint | StopMode::Freeze)) {
             self.saved = work.goal;
         }
-        Some(work.turn)
+        Some((work.turn, work.lingers))
     }
 }
 

@@ -86,6 +86,10 @@ struct Submission {
     estimate: Option<Span>,
     time_limit: Option<Span>,
     epoch: Option<Span>,
+    checkpoint: Option<Span>,
+    resume: Option<Span>,
+    #[serde(default)]
+    attributes: toml::Table,
     /// Giving this is consent to sharing.
     gpu_util: Option<u8>,
     #[serde(default)]
@@ -109,11 +113,17 @@ impl Submission {
             urgent: self.urgent,
             share: self.gpu_util.is_some(),
             interrupt: self.interrupt,
+            attributes: Setting::from_table(&self.attributes)
+                .into_iter()
+                .map(|Setting { name, value }| (name, value))
+                .collect(),
             ..Request::default()
         };
         let truth = Truth {
             duration: self.duration,
             epoch: self.epoch.filter(|&epoch| epoch > Span::ZERO),
+            checkpoint: self.checkpoint,
+            resume: self.resume,
             gpu_percent: self.gpu_util.map(f64::from),
             ..Truth::default()
         };

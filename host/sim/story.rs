@@ -53,8 +53,9 @@ impl Story {
                     self.decisions
                         .push((format!("start {} on {place}", name(job.id)), warrant.reason));
                 }
-                Effect::Stop { job, mode, warrant } => {
-                    self.decisions.push((format!("{mode} {}", name(job)), warrant.reason))
+                Effect::Stop { job, mode, epoch_wait, warrant } => {
+                    let when = epoch_wait.map_or("", |_| " after its epoch");
+                    self.decisions.push((format!("{mode} {}{when}", name(job)), warrant.reason))
                 }
                 Effect::Changed(job) if job.status.phase == Phase::Waiting => {
                     self.event(format!("{} is queued again", name(job.id)))

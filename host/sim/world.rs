@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use super::life::{SAMPLED_AFTER, Turn};
 use super::{Layout, Life, Options, TraceJob};
 use crate::engine::{Effect, Engine, HISTORY_KEPT, Learnt, Pause, Refusal};
-use crate::model::{Job, JobId, Outcome, PastJob, Span, StopMode, Time};
+use crate::model::{Job, JobId, Outcome, PastJob, Profile, Span, StopMode, Time};
 
 /// From asking for a training to its result, however long it really takes.
 const TRAINING_TIME: Span = Span::from_secs(60);
@@ -32,6 +32,8 @@ pub struct World<'a> {
     turns: Timers,
     /// A sample wakes nobody, since telemetry is asked for. It is there by the next instant.
     samples: Timers,
+    /// Likewise for resumptions and reports of progress.
+    news: Timers,
     training: Option<(Time, Learnt)>,
     effects: Vec<Effect>,
 }
@@ -45,6 +47,7 @@ impl<'a> World<'a> {
             occupants: layout.nodes.iter().map(|node| vec![Vec::new(); node.gpus.len()]).collect(),
             turns: Timers::new(),
             samples: Timers::new(),
+            news: Timers::new(),
             training: None,
             effects: Vec::new(),
         }
@@ -65,6 +68,7 @@ impl<'a> World<'a> {
                 ended: now.min(*submit + truth.duration),
                 ran_for: truth.duration,
                 cpus: request.cpus,
+                gpu_model: None,
                 outcome: Outcome::Completed,
                 profile: truth
                     .profile(1.0)
@@ -113,15 +117,7 @@ impl<'a> World<'a> {
             );
         }
         self.engine.advance(now);
-        while let Some(Reverse((at, id))) =
-            self.samples.peek().copied().filter(|&Reverse((at, _))| at <= now)
-        {
-            self.samples.pop();
-            let known = self.engine.records().profiles.get(&id).cloned();
-            if let Some(profile) = self.life_mut(id).sample(at, known.as_deref()) {
-                self.engine.observe(id, Arc::new(profile));
-            }
-        }
+        self.measure(now);
         while self.next_run_end().is_some_and(|time| time <= now) {
             let Some(Reverse((_, id))) = self.turns.pop() else { break };
             self.finish_run(id);
@@ -143,6 +139,31 @@ impl<'a> World<'a> {
             None => {}
         }
         Ok(())
+    }
+
+    fn measure(&mut self, now: Time) {
+        while let Some((at, id)) = pop_due(&mut self.samples, now) {
+            let known = self.engine.records().profiles.get(&id).cloned();
+            if let Some(profile) = self.life_mut(id).sample(at, known.as_deref()) {
+                self.engine.observe(id, Arc::new(profile));
+            }
+        }
+        while let Some((at, id)) = pop_due(&mut self.news, now) {
+            if self.life(id).next_news() == Some(at) {
+                let mut profile = self.profile(id);
+                self.life_mut(id).tell_news(now, &mut profile);
+                self.engine.observe(id, Arc::new(profile));
+                self.expect_news(id);
+            }
+        }
+    }
+
+    fn profile(&self, id: JobId) -> Profile {
+        self.engine
+            .records()
+            .profiles
+            .get(&id)
+            .map_or_else(Profile::blank, |known| Profile::clone(known))
     }
 
     /// Ends a running job at once, as a crash on one of its nodes would.
@@ -182,7 +203,7 @@ impl<'a> World<'a> {
     fn finish_run(&mut self, id: JobId) {
         let now = self.engine.now();
         let life = self.life_mut(id);
-        let Some((turn, job)) =
+        let Some(((turn, lingered), job)) =
             life.take_turn(now).zip(life.runs.last().map(|run| run.job.clone()))
         else {
             return;
@@ -191,6 +212,8 @@ impl<'a> World<'a> {
         match turn {
             Turn::End(outcome) => self.engine.end(id, outcome),
             Turn::Pause(mode) => {
+                let profile = Profile { stop_cost: Some(lingered), ..self.profile(id) };
+                self.engine.observe(id, Arc::new(profile));
                 self.engine.paused(id, Pause { preempted: true, frozen: mode == StopMode::Freeze })
             }
         }
@@ -230,5 +253,15 @@ impl<'a> World<'a> {
 
     fn set_timer(&mut self, id: JobId) {
         self.turns.extend(self.life(id).due().map(|due| Reverse((due, id))));
+        self.expect_news(id);
     }
+
+    fn expect_news(&mut self, id: JobId) {
+        self.news.extend(self.life(id).next_news().map(|at| Reverse((at, id))));
+    }
+}
+
+fn pop_due(timers: &mut Timers, now: Time) -> Option<(Time, JobId)> {
+    timers.peek().filter(|Reverse((at, _))| *at <= now)?;
+    timers.pop().map(|Reverse(timer)| timer)
 }

@@ -1,7 +1,7 @@
 //! Between the generated types and the SDK's own.
 
 use crate::guest::wit::{base, cluster as wit, decisions, records};
-use crate::records::{PastJob, Profile};
+use crate::records::{PastJob, Profile, Progress, Traffic};
 use crate::round::Answer;
 use crate::{
     Action, Attributes, Explanation, Gpu, GpuId, Job, JobId, Mib, Node, NodeId, Plan, Rejection,
@@ -135,6 +135,9 @@ impl From<Action> for decisions::Action {
                 lease_until: lease.map(|time| time.0),
             }),
             Action::Stop(job, mode) => Self::Stop((job.0, mode)),
+            Action::CheckpointAfterEpoch(job, limit) => {
+                Self::CheckpointAfterEpoch((job.0, limit.0))
+            }
             Action::Renew(job, until) => Self::Renew((job.0, until.0)),
             Action::Resize(job, cpus) => Self::Resize((job.0, cpus)),
             Action::Throttle(job, throttle) => Self::Throttle((job.0, throttle)),
@@ -177,6 +180,17 @@ impl From<records::Measurements> for Profile {
             gpu_memory: measured.gpu_memory.map(Mib),
             cpu_cores: measured.cpu_cores,
             bytes_read: measured.bytes_read,
+            traffic: measured.traffic.map(|traffic| Traffic {
+                bytes_per_second: traffic.bytes_per_second,
+                sampled_for: Span(traffic.sampled_for),
+                idle_for: Span(traffic.idle_for),
+            }),
+            progress: measured.progress.map(|progress| Progress {
+                done: progress.done,
+                total: progress.total,
+                reported: Time(progress.reported),
+                epoch_time: progress.epoch_time.map(Span),
+            }),
             sampled_for: Span(measured.sampled_for),
             warming_up: measured.warming_up,
             shared: measured.shared,
@@ -196,6 +210,7 @@ impl From<records::PastJob> for PastJob {
             ended: Time(job.ended),
             ran_for: Span(job.ran_for),
             cpus: job.cpus,
+            gpu_model: job.gpu_model,
             outcome: job.outcome,
             profile: job.profile.map(Into::into),
         }

@@ -28,6 +28,11 @@ impl Job {
         self.status.phase == Phase::Running
     }
 
+    /// Whether it is on its way out.
+    pub fn is_stopping(&self) -> bool {
+        self.status.phase == Phase::Stopping
+    }
+
     /// Whether it is running, or its place is reserved.
     pub fn holds_resources(&self) -> bool {
         !self.claim().is_empty()
@@ -42,6 +47,11 @@ impl Job {
     /// Whether it has run for long enough to be stopped.
     pub fn is_past_minimum_run(&self, now: Time) -> bool {
         self.is_running() && self.status.stoppable_from <= now
+    }
+
+    /// Whether it has something on one of the nodes of an allocation.
+    pub fn is_near(&self, allocation: &[Slot]) -> bool {
+        self.status.allocation.iter().any(|own| allocation.iter().any(|slot| slot.node == own.node))
     }
 
     /// What no other job can be given. A stopping job's allocation is already on offer.
@@ -134,9 +144,24 @@ pub struct Slot {
 #[derive(Clone, Debug, Default)]
 pub struct Attributes(pub(crate) Vec<(String, String)>);
 
+impl<K: ToString, V: ToString> FromIterator<(K, V)> for Attributes {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
+        Self(pairs.into_iter().map(|(key, value)| (key.to_string(), value.to_string())).collect())
+    }
+}
+
 impl Attributes {
     /// None means unknown.
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+
+    /// None unless it is a finite number above zero.
+    pub fn amount(&self, key: &str) -> Option<f64> {
+        self.get(key)?
+            .trim()
+            .parse()
+            .ok()
+            .filter(|amount: &f64| amount.is_finite() && *amount > 0.0)
     }
 }

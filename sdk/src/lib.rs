@@ -39,6 +39,7 @@ mod plan;
 mod queue;
 pub mod records;
 mod round;
+mod supposing;
 mod units;
 
 #[doc(hidden)]

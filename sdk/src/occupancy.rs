@@ -99,10 +99,9 @@ impl Occupancy {
 
     /// Books what an action would change; the other direction undoes that.
     pub fn suppose(&mut self, cluster: &Cluster, action: &Action, direction: Direction) {
-        let (Action::Start(id, ..) | Action::Stop(id, _) | Action::Resize(id, _)) = action else {
+        let Some(job) = action.moves_a_claim().then(|| cluster.job(action.job())).flatten() else {
             return;
         };
-        let Some(job) = cluster.job(*id) else { return };
         match action {
             Action::Start(_, allocation, _) => {
                 self.book(&cluster.nodes, job, allocation, direction)

@@ -1,6 +1,6 @@
 //! What a policy answers.
 
-use crate::{Allocation, JobId, StopMode, Throttle, Time, Violation};
+use crate::{Allocation, JobId, Span, StopMode, Throttle, Time, Violation};
 
 /// Actions that the host accepts or rejects together.
 ///
@@ -50,6 +50,8 @@ pub enum Action {
     Start(JobId, Allocation, Option<Time>),
     /// Stops a running job and returns it to the queue.
     Stop(JobId, StopMode),
+    /// Stops a job by checkpoint when it next reports the end of an epoch, or after this long.
+    CheckpointAfterEpoch(JobId, Span),
     /// Moves the end of a running job's lease.
     Renew(JobId, Time),
     /// Changes the cores that a running job holds on each of its nodes.
@@ -64,10 +66,16 @@ impl Action {
         match *self {
             Self::Start(job, ..)
             | Self::Stop(job, _)
+            | Self::CheckpointAfterEpoch(job, _)
             | Self::Renew(job, _)
             | Self::Resize(job, _)
             | Self::Throttle(job, _) => job,
         }
+    }
+
+    /// Whether it changes what its job claims.
+    pub(crate) fn moves_a_claim(&self) -> bool {
+        !matches!(self, Self::Renew(..) | Self::Throttle(..))
     }
 }
 

@@ -182,10 +182,13 @@ impl<K: Ord + Copy> Queue<K> {
     ///
     /// A job that does not fit keeps every later job off the nodes it could use, so tenants with
     /// nodes of their own do not block each other. A job that no other job's end would make room
-    /// for, or whose owner is at a limit, is passed over.
+    /// for, or whose owner is at a limit, is passed over, as is one that the round has provided for.
     pub fn start_strictly(&mut self, round: &mut Round, reason: &str) {
         let (mut blocked, mut skipped) = (Vec::<(&Job, Cow<[NodeId]>)>::new(), 0);
         self.walk(round, |round, job| {
+            if round.has_plan_for(job.id) || round.holds_for(job.id) {
+                return Onward::Next;
+            }
             let is_open =
                 |node: NodeId| !blocked.iter().any(|(_, kept)| kept.binary_search(&node).is_ok());
             let needs_what_is_kept = |(ahead, _): &(&Job, _)| {

@@ -6,7 +6,7 @@ use crate::guest::wit::records as host;
 use crate::{JobId, Mib, Outcome, Request, Span, Time};
 
 /// What was measured of a job. A missing figure is unknown, not zero.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Profile {
     /// Percent of the time that a kernel ran, averaged over its GPUs.
     pub gpu_utilization: Option<f64>,
@@ -20,16 +20,44 @@ pub struct Profile {
     pub cpu_cores: Option<f64>,
     /// Since its first start.
     pub bytes_read: Option<u64>,
+    /// How fast it reads.
+    pub traffic: Option<Traffic>,
+    /// What it says of itself.
+    pub progress: Option<Progress>,
     /// How much running time the utilisations cover.
     pub sampled_for: Span,
     /// It has only been seen starting up, which says nothing about its later behaviour.
     pub warming_up: bool,
     /// It has only been seen sharing a GPU, where attribution is noisy.
     pub shared: bool,
-    /// From its last stop until its GPUs were free.
+    /// From its last stop until its GPUs were free, not counting the wait for an epoch's end.
     pub stop_cost: Option<Span>,
     /// From its last resumption until it used its GPU again.
     pub resume_cost: Option<Span>,
+}
+
+/// How fast a job reads, after warming up.
+#[derive(Clone, Copy, Debug)]
+pub struct Traffic {
+    /// Up to the time when it last read at a tenth of this rate or more.
+    pub bytes_per_second: f64,
+    /// How much time that covers.
+    pub sampled_for: Span,
+    /// How long it has run since.
+    pub idle_for: Span,
+}
+
+/// What a job says of its own progress. It may lie.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    /// Epochs, of which the last may be a fraction.
+    pub done: f64,
+    /// Above 0, and not below `done`.
+    pub total: Option<f64>,
+    /// When it said so, which may be in an earlier run.
+    pub reported: Time,
+    /// How long an epoch has lately taken, going by the times of its reports.
+    pub epoch_time: Option<Span>,
 }
 
 /// A job that has ended.
@@ -49,6 +77,8 @@ pub struct PastJob {
     pub ran_for: Span,
     /// The cores it held last.
     pub cpus: u32,
+    /// Of the GPUs on which it ended.
+    pub gpu_model: Option<String>,
     /// How it ended.
     pub outcome: Outcome,
     /// What was measured of it.

@@ -55,12 +55,14 @@ pub(crate) struct Answer {
 /// Placement allows for the plans proposed earlier in the round. The [`Cluster`] does not: it shows
 /// them in the next round, if the host accepted them.
 pub struct Round<'a> {
-    cluster: &'a Cluster,
+    pub(crate) cluster: &'a Cluster,
     news: &'a News,
-    occupancy: &'a mut Occupancy,
+    pub(crate) occupancy: &'a mut Occupancy,
     reasons: &'a mut Reasons,
     answer: Answer,
     planned: BTreeSet<JobId>,
+    /// Starts that are booked, and not proposed.
+    pub(crate) held: Vec<Action>,
 }
 
 impl<'a> Round<'a> {
@@ -77,11 +79,12 @@ impl<'a> Round<'a> {
             reasons,
             answer: Answer::default(),
             planned: BTreeSet::new(),
+            held: Vec::new(),
         }
     }
 
     pub(crate) fn finish(self) -> Answer {
-        for action in self.answer.plans.iter().flat_map(|plan| &plan.actions) {
+        for action in self.answer.plans.iter().flat_map(|plan| &plan.actions).chain(&self.held) {
             self.occupancy.suppose(self.cluster, action, Direction::Return);
         }
         self.answer
@@ -146,56 +149,6 @@ impl<'a> Round<'a> {
         Placement::new(self.cluster, self.occupancy, job).beside(partner)
     }
 
-    /// Supposes that running jobs end in some order. Returns those that must end before a job fits,
-    /// and where it would then go.
-    pub fn place_eventually<'j>(
-        &mut self,
-        job: &Job,
-        mut leaving: impl Iterator<Item = &'j Job>,
-    ) -> Option<(Vec<&'j Job>, Allocation)> {
-        let mut gone: Vec<&Job> = Vec::new();
-        let (mut too_few, mut enough, mut supposed) = (None, None, 0);
-        // Double the number until it is enough, and then halve the gap.
-        loop {
-            let wanted = match (too_few, &enough) {
-                (None, None) => 0,
-                (Some(few), None) => 2 * few + 1,
-                (Some(few), Some((many, _))) if few + 1 < *many => usize::midpoint(few, *many),
-                _ => break,
-            };
-            gone.extend(leaving.by_ref().take(wanted.saturating_sub(gone.len())));
-            let wanted = wanted.min(gone.len());
-            if too_few == Some(wanted) {
-                break;
-            }
-            self.suppose_gone(&gone, std::mem::replace(&mut supposed, wanted), wanted);
-            match self.place(job) {
-                Ok(allocation) => enough = Some((wanted, allocation)),
-                Err(_) => too_few = Some(wanted),
-            }
-        }
-        self.suppose_gone(&gone, supposed, 0);
-        let (count, allocation) = enough?;
-        gone.truncate(count);
-        Some((gone, allocation))
-    }
-
-    /// Goes from supposing that the first `from` of some jobs are gone to the first `to`.
-    fn suppose_gone(&mut self, jobs: &[&Job], from: usize, to: usize) {
-        let direction = if to > from { Direction::Return } else { Direction::Take };
-        for job in &jobs[from.min(to)..from.max(to)] {
-            self.occupancy.book(&self.cluster.nodes, job, job.claim(), direction);
-        }
-    }
-
-    /// Like [`place`](Self::place), supposing that some actions came first.
-    pub fn place_after(&mut self, job: &Job, actions: &[Action]) -> Result<Allocation, NoRoom> {
-        self.suppose(actions, Direction::Take);
-        let placed = self.place(job);
-        self.suppose(actions, Direction::Return);
-        placed
-    }
-
     /// Proposes a plan.
     pub fn propose(&mut self, plan: Plan) {
         self.suppose(&plan.actions, Direction::Take);
@@ -246,6 +199,16 @@ impl<'a> Round<'a> {
         self.news.layout_changed
     }
 
+    /// Whether anything happened that is not about one job: to rules, tenants, nodes or earlier plans.
+    pub fn has_general_news(&self) -> bool {
+        self.news.is_general
+    }
+
+    /// How many of a node's ready GPUs no job claims, or is proposed to.
+    pub fn free_gpus(&self, node: NodeId) -> u32 {
+        self.occupancy.nodes[node.index()].free
+    }
+
     /// Whether no job claims any of a node's GPUs, or is proposed to.
     pub fn is_idle(&self, node: NodeId) -> bool {
         self.occupancy.nodes[node.index()].claims.iter().all(|&claims| claims <= 0)
@@ -259,10 +222,10 @@ impl<'a> Round<'a> {
     /// Whether a plan of this round could have made room.
     pub(crate) fn has_freed(&self) -> bool {
         let mut actions = self.answer.plans.iter().flat_map(|plan| &plan.actions);
-        actions.any(|action| matches!(action, Action::Stop(..) | Action::Resize(..)))
+        actions.any(|action| action.moves_a_claim() && !matches!(action, Action::Start(..)))
     }
 
-    fn suppose(&mut self, actions: &[Action], direction: Direction) {
+    pub(crate) fn suppose(&mut self, actions: &[Action], direction: Direction) {
         for action in actions {
             self.occupancy.suppose(self.cluster, action, direction);
         }

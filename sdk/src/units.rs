@@ -65,6 +65,11 @@ impl Span {
         Self(seconds.saturating_mul(1_000_000))
     }
 
+    /// Anything negative, or not a number, gives zero.
+    pub fn from_secs_f64(seconds: f64) -> Self {
+        Self((seconds * 1e6).round() as u64)
+    }
+
     /// Its length in seconds.
     pub fn as_secs_f64(self) -> f64 {
         self.0 as f64 / 1e6

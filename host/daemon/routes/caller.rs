@@ -48,21 +48,19 @@ pub async fn admit(
 }
 
 impl Caller {
-    pub async fn account(self) -> Result<Account, Failure> {
-        Ok(tokio::task::spawn_blocking(move || Account::look_up(self.uid, self.gid))
-            .await
-            .map_err(anyhow::Error::from)?)
+    /// Off the runtime's threads, since a directory service may be slow.
+    pub async fn look_up<T: Send + 'static>(
+        self,
+        with: impl FnOnce(Account) -> T + Send + 'static,
+    ) -> anyhow::Result<T> {
+        Ok(tokio::task::spawn_blocking(move || with(Account::look_up(self.uid, self.gid))).await?)
     }
 
     /// An admin is among everybody.
     pub(super) async fn is_among(self, services: &Services, list: &[String]) -> bool {
-        let list = [&services.config.admins, list].concat();
+        let list = [&services.config.get().admins, list].concat();
         self.uid == geteuid().as_raw()
-            || tokio::task::spawn_blocking(move || {
-                Account::look_up(self.uid, self.gid).is_among(&list)
-            })
-            .await
-            .unwrap_or(false)
+            || self.look_up(move |account| account.is_among(&list)).await.unwrap_or(false)
     }
 
     pub(super) async fn require_admin(self, services: &Services, to: &str) -> Result<(), Failure> {

@@ -6,6 +6,7 @@ mod gpus;
 mod jobs;
 mod policy;
 mod submission;
+mod tenants;
 
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use failure::Failure;
 use tokio::net::UnixListener;
 use tokio::sync::Semaphore;
 
-use super::config::Config;
+use super::reload::LiveConfig;
 use super::scheduler::Handle;
 use super::state_dir::StateDir;
 use super::swapper::Swapper;
@@ -27,7 +28,7 @@ use crate::node::monitor::Monitor;
 const BODY_BYTES: usize = 4 << 20;
 
 struct Services {
-    config: Arc<Config>,
+    config: Arc<LiveConfig>,
     scheduler: Handle,
     state: Arc<StateDir>,
     swapper: Arc<Swapper>,
@@ -52,7 +53,7 @@ impl Services {
 
 pub async fn serve(
     listener: std::os::unix::net::UnixListener,
-    config: Arc<Config>,
+    config: Arc<LiveConfig>,
     swapper: Arc<Swapper>,
     monitor: Monitor,
 ) -> anyhow::Result<()> {
@@ -75,6 +76,8 @@ pub async fn serve(
         .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
         .route("/v1/gpus", get(gpus::list))
         .route("/v1/gpus/{index}/ignore", post(gpus::ignore))
+        .route("/v1/shares", get(tenants::shares))
+        .route("/v1/config/reload", post(tenants::reload))
         .route("/v1/policies", get(policy::list))
         .route("/v1/policy", get(policy::status).put(policy::choose))
         .route("/v1/policy/rollback", post(policy::rollback))

@@ -11,8 +11,9 @@ use super::failure::parse;
 use super::{Answer, Failure, Shared};
 use crate::api::{Receipt, Submission};
 use crate::daemon::config::Config;
+use crate::daemon::membership::tenant_of;
 use crate::daemon::scheduler::SubmitError;
-use crate::model::{DEFAULT_GRACE, DEFAULT_TENANT, Interrupt, Request, Span};
+use crate::model::{DEFAULT_GRACE, Interrupt, Request, Span};
 use crate::node::protocol::{OsText, Program};
 use crate::text::one_line;
 
@@ -27,14 +28,22 @@ pub async fn submit(
     body: Bytes,
 ) -> Answer<Receipt> {
     let submission: Submission = parse(&body)?;
-    if submission.urgent && !caller.is_among(&services, &services.config.urgent_users).await {
+    let config = services.config.get();
+    if submission.urgent && !caller.is_among(&services, &config.urgent_users).await {
         return Err(Failure::forbidden(
             "you may not submit urgent jobs; `urgent_users` in the daemon's configuration says who may",
         ));
     }
-    let account = caller.account().await?;
+    let (asked, listed) = (submission.tenant.clone(), config.clone());
+    let (account, tenant) = caller
+        .look_up(move |account| {
+            let tenant = tenant_of(&account, asked.as_deref(), &listed.tenants);
+            (account, tenant)
+        })
+        .await?;
+    let tenant = tenant.map_err(Failure::forbidden)?;
     let request =
-        request(&submission, &account.name, &services.config).map_err(Failure::invalid)?;
+        request(&submission, &account.name, &tenant, &config).map_err(Failure::invalid)?;
     let program = program(submission).map_err(Failure::invalid)?;
     match services
         .scheduler
@@ -49,7 +58,12 @@ pub async fn submit(
     }
 }
 
-fn request(submission: &Submission, user: &str, config: &Config) -> Result<Request, String> {
+fn request(
+    submission: &Submission,
+    user: &str,
+    tenant: &str,
+    config: &Config,
+) -> Result<Request, String> {
     let named = [
         ("name", &submission.name),
         ("tenant", &submission.tenant),
@@ -77,7 +91,6 @@ fn request(submission: &Submission, user: &str, config: &Config) -> Result<Reque
         ));
     }
 
-    let tenant = submission.tenant.as_deref().unwrap_or(DEFAULT_TENANT);
     let gpus = submission.gpus.unwrap_or(1);
     let usual =
         config.tenants.iter().find(|listed| listed.name == tenant).map(|listed| listed.interrupt);

@@ -20,14 +20,19 @@ impl Scheduler {
                     must_go_on = true;
                 }
                 Effect::Launch { job, warrant } => self.begin_run(&job, warrant),
-                Effect::Stop { job, mode, warrant } => {
+                Effect::Stop { job, mode, epoch_wait, warrant } => {
+                    let now = self.engine.now();
                     tracing::info!(%job, policy = warrant.policy.name, %mode, "stopping: {}", warrant.reason);
                     if let Some(record) = self.record(job) {
                         record.progress.stopping = Some(mode);
+                        record.progress.epoch_wait_until = epoch_wait.map(|limit| now + limit);
                         record.progress.remark =
                             Some(format!("preempted by {mode}: {}", warrant.reason));
                     }
-                    self.deeds.push(Deed::Wish(job, Wish::Stop(mode)));
+                    self.deeds.push(Deed::Wish(
+                        job,
+                        epoch_wait.map_or(Wish::Stop(mode), Wish::CheckpointAfterEpoch),
+                    ));
                 }
                 Effect::Kill(job) => {
                     if let Some(record) = self.record(job) {
@@ -117,6 +122,7 @@ impl Scheduler {
             .filter(|_| ran_to_its_end)
             .unwrap_or(past.ended);
         progress.ending = Some(Ending { at, outcome: past.outcome, sequence: past.sequence });
+        progress.gpu_model.clone_from(&past.gpu_model);
         progress.remark.take_if(|_| past.outcome != Outcome::Failed);
         (progress.frozen, progress.stopping) = (false, None);
         tracing::info!(job = %past.id, "{}{}", past.outcome, progress.remark.as_ref().map(|remark| format!(": {remark}")).unwrap_or_default());

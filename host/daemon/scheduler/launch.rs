@@ -99,12 +99,14 @@ impl Scheduler {
             self.store.program(job).context("cannot read its command from the database")?;
         let is_ours = account.uid == nix::unistd::geteuid().as_raw();
         program.environment.extend(self.variables(record, &program));
+        let files = self.state.attempt(&record.attempt_name());
         Ok(Launch {
             program,
             account: (!is_ours).then_some(account),
             log: self.state.log(job),
             checkpoints: self.state.checkpoints(job),
-            record: self.state.attempt(&record.attempt_name()).record,
+            progress: files.progress,
+            record: files.record,
             cgroup: self.cgroup_of(record),
             time_limit: record.request.time_limit,
             grace: record.request.grace,
@@ -141,15 +143,19 @@ impl Scheduler {
         let forwarded = ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"];
         let signals = (!forwarded.contains(&program.signal.as_str()))
             .then(|| format!("PET_SIGNALS_TO_HANDLE={},{}", forwarded.join(","), program.signal));
-        let mut checkpoints = OsString::from("HOTBERTH_CHECKPOINT_DIR=");
-        checkpoints.push(self.state.checkpoints(record.id));
+        let paths = [
+            ("HOTBERTH_CHECKPOINT_DIR", self.state.checkpoints(record.id)),
+            ("HOTBERTH_PROGRESS", self.state.attempt(&record.attempt_name()).progress),
+        ];
+        let paths =
+            paths.map(|(name, path)| [OsString::from(name), path.into()].join("=".as_ref()).into());
         always
             .into_iter()
             .chain(order)
             .chain(rendezvous)
             .chain(signals)
             .map(OsText::from)
-            .chain([checkpoints.into()])
+            .chain(paths)
             .collect()
     }
 }

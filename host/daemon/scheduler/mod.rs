@@ -9,6 +9,7 @@ mod news;
 mod policies;
 mod recovery;
 mod requests;
+mod tenants;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -7,7 +7,9 @@ use nix::sys::signal::Signal;
 use super::{Deed, RETRY, Scheduler};
 use crate::api::State;
 use crate::engine::Pause;
-use crate::model::{Gpu, GpuId, JobId, NodeId, Outcome, Phase, Profile, Span, StopMode};
+use crate::model::{
+    Epochs, Gpu, GpuId, JobId, NodeId, Outcome, Phase, Profile, Span, StopMode, Time,
+};
 use crate::node::attempt::News;
 use crate::node::health::Health;
 use crate::node::monitor::Findings;
@@ -22,7 +24,7 @@ impl Scheduler {
         findings.gpus.into_iter().for_each(|(gpu, state)| self.set_gpu(gpu, state));
         for (job, profile) in findings.profiles {
             self.amend_profile(job, |known| {
-                *known = Profile { stop_cost: known.stop_cost, ..profile }
+                *known = Profile { stop_cost: known.stop_cost, progress: known.progress, ..profile }
             });
         }
         if self.engine.now() - self.profiles_saved >= SAVE_PROFILES {
@@ -51,10 +53,7 @@ impl Scheduler {
         else {
             return;
         };
-        let profile = record
-            .progress
-            .profile
-            .get_or_insert_with(|| Arc::new(Profile { warming_up: true, ..Profile::default() }));
+        let profile = record.progress.profile.get_or_insert_with(|| Arc::new(Profile::blank()));
         change(Arc::make_mut(profile));
         self.engine.observe(job, profile.clone());
     }
@@ -73,6 +72,14 @@ impl Scheduler {
             return self.deeds.extend(files.map(Deed::Remove));
         };
         match news {
+            News::Progress { milestone, ago } => {
+                let reported = Time(self.engine.now().0.saturating_sub(ago.0));
+                let run_start = record.progress.runs.last().map_or(reported, |run| run.start_s);
+                self.amend_profile(job, |profile| {
+                    profile.progress =
+                        Some(Epochs::after(profile.progress, milestone, reported, run_start))
+                });
+            }
             News::Exited(exit) if exit.amid_shutdown && exit.cause == Cause::OwnAccord => {
                 self.take_reboot(job)
             }
@@ -83,7 +90,7 @@ impl Scheduler {
                 self.take_back(job, Some(reason));
             }
             News::Frozen if record.progress.stopping == Some(StopMode::Freeze) => {
-                self.preempted(job, true)
+                self.preempted(job, true, Span::ZERO)
             }
             // It was given up on, and has happened after all.
             News::Frozen => self.deeds.extend(record.open_run().map(|_| Deed::Thaw(job))),
@@ -112,13 +119,13 @@ impl Scheduler {
         self.engine.paused(job, Pause { preempted: false, frozen });
     }
 
-    fn preempted(&mut self, job: JobId, frozen: bool) {
+    fn preempted(&mut self, job: JobId, frozen: bool, awaited_epoch: Span) {
         let stopping = self.engine.job(job).filter(|job| job.status.phase == Phase::Stopping);
         // A stop that an earlier daemon began took a time that we do not know.
         if let Some(since) =
             stopping.map(|job| job.status.since).filter(|&since| since > self.clock.0)
         {
-            let cost = self.engine.now() - since;
+            let cost = self.engine.now() - since - awaited_epoch;
             self.amend_profile(job, |profile| profile.stop_cost = Some(cost));
         }
         self.record(job).into_iter().for_each(|record| record.progress.frozen = frozen);
@@ -172,7 +179,7 @@ impl Scheduler {
             record.close_run(exit.at.min(now));
         }
         let failure = match (exit.cause, exit.code, exit.signal) {
-            (Cause::Preempted, ..) => return self.preempted(job, false),
+            (Cause::Preempted, ..) => return self.preempted(job, false, exit.awaited_epoch),
             (Cause::OwnAccord, Some(0), _) => None,
             (Cause::Failure(reason), ..) => Some(reason),
             (Cause::TimeLimit, ..) => Some(format!(

@@ -123,6 +123,7 @@ impl Scheduler {
                 .restore(id)
                 .with_context(|| format!("cannot find out what became of job {id}"))?;
         }
+        scheduler.review_tenants();
         scheduler.follow_effects();
         policies.into_iter().rev().for_each(|policy| scheduler.engine.install(policy));
         Ok((scheduler, monitor))
@@ -179,8 +180,9 @@ impl Scheduler {
             Remains::Alive(stream) => {
                 tracing::info!(job = %id, "adopted");
                 self.follow(id, Origin::Adopted(stream));
-                let wish =
-                    progress.stopping.map(Wish::Stop).or((!progress.frozen).then_some(Wish::Thaw));
+                let left = progress.epoch_wait_until.map(|until| until - self.engine.now());
+                let stop = |mode| left.map_or(Wish::Stop(mode), Wish::CheckpointAfterEpoch);
+                let wish = progress.stopping.map(stop).or((!progress.frozen).then_some(Wish::Thaw));
                 self.deeds.extend(wish.map(|wish| Deed::Wish(id, wish)));
             }
             Remains::Exited(exit)

@@ -6,6 +6,7 @@
 
 mod freezer;
 mod line;
+mod progress;
 mod spawn;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -23,6 +24,7 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, setsid};
+use progress::ProgressPipe;
 use rustix::process::{WaitOptions, WaitStatus, wait};
 
 use super::processes::{bytes_read, own_descendants};
@@ -59,9 +61,9 @@ pub fn run() -> Result<()> {
         .map_err(|error| format!("{error:#}"))
         .and_then(|_| spawn::prepare(&launch).map_err(|error| format!("{error:#}")));
     let brief = |reason: String| crate::text::one_line(&reason, RECORD_BYTES / 8);
-    let exit = match prepared.map(|prepared| spawn::spawn(&launch, prepared)) {
-        Ok(Ok(first)) => Supervisor::new(&launch, &mut line, first).watch(&signals),
-        Ok(Err(error)) => Exit::failure(brief(format!("{error:#}"))),
+    let exit = match prepared.map(|(prepared, pipe)| (spawn::spawn(&launch, prepared), pipe)) {
+        Ok((Ok(first), pipe)) => Supervisor::new(&launch, &mut line, first, pipe).watch(&signals),
+        Ok((Err(error), _)) => Exit::failure(brief(format!("{error:#}"))),
         Err(reason) => Exit::new(Cause::Hindrance(brief(reason))),
     };
     launch.cgroup.iter().for_each(|cgroup| cgroup.destroy());
@@ -106,6 +108,10 @@ struct Supervisor<'a> {
     freezer: Freezer,
     /// Freezes and thaws that wait for the freezer.
     backlog: VecDeque<Order>,
+    progress: ProgressPipe,
+    /// Since and until when a checkpoint waits for the end of an epoch.
+    epoch_wait: Option<(Instant, Instant)>,
+    awaited_epoch: Duration,
     ending: Option<Ending>,
     /// When we last got SIGTERM.
     terminated: Option<Instant>,
@@ -120,7 +126,7 @@ struct Ending {
 }
 
 impl<'a> Supervisor<'a> {
-    fn new(launch: &'a Launch, line: &'a mut Line, first: Pid) -> Self {
+    fn new(launch: &'a Launch, line: &'a mut Line, first: Pid, progress: ProgressPipe) -> Self {
         Self {
             launch,
             line,
@@ -129,6 +135,9 @@ impl<'a> Supervisor<'a> {
             time_limit: launch.time_limit.map(|limit| Instant::now() + limit.into()),
             freezer: Freezer::new(launch.cuda_library.clone(), launch.freeze_timeout),
             backlog: VecDeque::new(),
+            progress,
+            epoch_wait: None,
+            awaited_epoch: Duration::ZERO,
             ending: None,
             terminated: None,
         }
@@ -139,6 +148,7 @@ impl<'a> Supervisor<'a> {
         while self.reap()
             && self.ending.as_ref().is_none_or(|ending| ending.kill_at.elapsed() < UNKILLABLE)
         {
+            self.follow_progress();
             self.line.orders().into_iter().for_each(|order| self.obey(order));
             if self.line.accept() {
                 // No daemon starts during a shutdown, so that was only `pkill hotberth`.
@@ -147,6 +157,7 @@ impl<'a> Supervisor<'a> {
                     pid: std::process::id(),
                     frozen: self.freezer.frozen(),
                 });
+                self.progress.report().inspect(|report| self.line.send(report));
             }
             self.work_freezer();
             if self.running_limit().is_some_and(|limit| limit <= Instant::now()) {
@@ -158,6 +169,7 @@ impl<'a> Supervisor<'a> {
         self.read_signals(signals);
         Exit {
             amid_shutdown: self.terminated.is_some_and(|at| at.elapsed() <= SHUTDOWN_TIME),
+            awaited_epoch: self.awaited_epoch.into(),
             at: super::wall_clock(),
             cause: self.ending.map_or(Cause::OwnAccord, |ending| ending.cause),
             code: self.first_status.and_then(WaitStatus::exit_status),
@@ -194,14 +206,30 @@ impl<'a> Supervisor<'a> {
         let grace = self.launch.grace.into();
         match order {
             Order::Restart => self.end(Cause::Preempted, Signal::SIGKILL, Duration::ZERO),
-            Order::Checkpoint => self.end(
-                Cause::Preempted,
-                self.launch.program.signal.parse().unwrap_or(Signal::SIGTERM),
-                grace,
-            ),
+            Order::Checkpoint => self.checkpoint(),
+            Order::CheckpointAfterEpoch(limit) => {
+                let now = Instant::now();
+                self.epoch_wait.get_or_insert((now, now + limit.into()));
+            }
             Order::Cancel => self.end(Cause::Cancelled, Signal::SIGTERM, grace),
             Order::Freeze(_) | Order::Thaw => self.backlog.push_back(order),
             Order::Launch(_) => {}
+        }
+    }
+
+    fn checkpoint(&mut self) {
+        let signal = self.launch.program.signal.parse().unwrap_or(Signal::SIGTERM);
+        self.end(Cause::Preempted, signal, self.launch.grace.into());
+    }
+
+    fn follow_progress(&mut self) {
+        let epoch_ended = self.progress.read();
+        epoch_ended.and(self.progress.report()).inspect(|report| self.line.send(report));
+        let is_over =
+            |&mut (_, until): &mut _| epoch_ended == Some(true) || Instant::now() >= until;
+        if let Some((since, _)) = self.epoch_wait.take_if(is_over) {
+            self.awaited_epoch += since.elapsed();
+            self.checkpoint();
         }
     }
 
@@ -284,12 +312,16 @@ impl<'a> Supervisor<'a> {
             Some(_) => Some(Instant::now() + ENDING_POLL),
             None => self.running_limit().or(self.freezer.deadline()),
         };
-        let pause = wake
-            .map(|wake| wake.saturating_duration_since(Instant::now()) + Duration::from_millis(1));
+        let others = [self.epoch_wait.map(|(_, until)| until), self.progress.resting_until()];
+        let pause =
+            others.into_iter().flatten().chain(wake).min().map(|wake| {
+                wake.saturating_duration_since(Instant::now()) + Duration::from_millis(1)
+            });
         let timeout = pause.map_or(PollTimeout::NONE, |pause| {
             PollTimeout::try_from(pause).unwrap_or(PollTimeout::MAX)
         });
-        let descriptors = self.line.descriptors().chain([signals.as_fd()]);
+        let descriptors =
+            self.line.descriptors().chain([signals.as_fd()]).chain(self.progress.descriptor());
         _ = poll(
             &mut descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect::<Vec<_>>(),
             timeout,

@@ -16,6 +16,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, AccessFlags, Gid, Pid, Uid};
 
+use super::progress::ProgressPipe;
 use crate::node::account::Account;
 use crate::node::protocol::Launch;
 
@@ -26,7 +27,7 @@ pub struct Prepared {
 }
 
 /// A failure here is not the job's fault.
-pub fn prepare(launch: &Launch) -> Result<Prepared> {
+pub fn prepare(launch: &Launch) -> Result<(Prepared, ProgressPipe)> {
     let made = |path: &Path| format!("cannot make {}", path.display());
     make_checkpoint_directory(launch).with_context(|| made(&launch.checkpoints))?;
     let log = launch
@@ -36,7 +37,9 @@ pub fn prepare(launch: &Launch) -> Result<Prepared> {
         .then(|| open_log(&launch.log, 0o600).with_context(|| made(&launch.log)));
     let cgroup =
         launch.cgroup.as_ref().map(|cgroup| cgroup.create().with_context(|| made(&cgroup.0)));
-    Ok(Prepared { log: log.transpose()?, cgroup: cgroup.transpose()? })
+    let pipe = ProgressPipe::create(&launch.progress, launch.account.as_ref())
+        .with_context(|| made(&launch.progress))?;
+    Ok((Prepared { log: log.transpose()?, cgroup: cgroup.transpose()? }, pipe))
 }
 
 pub fn spawn(launch: &Launch, Prepared { log, cgroup }: Prepared) -> Result<Pid> {

@@ -1,0 +1,63 @@
+//! Tenants: following the configuration, and saying what each has had.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::Scheduler;
+use crate::api::Share;
+use crate::daemon::config::Config;
+use crate::model::{Phase, Span, Tenant, Time};
+
+impl Scheduler {
+    pub fn reconfigure(&mut self, config: Arc<Config>) {
+        self.engine.set_rules(config.rules());
+        self.config = config;
+        self.review_tenants();
+    }
+
+    /// A tenant that is not listed keeps a quota only if it has jobs.
+    pub(super) fn review_tenants(&mut self) {
+        let (cluster, mut tenants) = (self.engine.cluster(), self.config.tenants());
+        let active: BTreeSet<&str> =
+            cluster.jobs.values().map(|job| job.request.tenant.as_str()).collect();
+        let known = self.engine.records().ledger.tenants();
+        let unlisted =
+            known.filter(|name| self.config.tenants.iter().all(|listed| listed.name != *name));
+        tenants.extend(unlisted.map(|name| match active.contains(name) {
+            true => Tenant::unlisted(name),
+            false => Tenant { weight: 0.0, ..Tenant::unlisted(name) },
+        }));
+        tenants.retain(|tenant| {
+            cluster.tenants.get(&tenant.name).is_none_or(|known| **known != *tenant)
+        });
+        tenants.into_iter().for_each(|tenant| self.engine.set_tenant(tenant));
+    }
+
+    pub fn shares(&self, window: Span) -> Vec<Share> {
+        let (now, cluster) = (self.engine.now(), self.engine.cluster());
+        let ledger = &self.engine.records().ledger;
+        let share = |tenant: &Arc<Tenant>| {
+            let usage =
+                ledger.tenant_usage(now, &tenant.name, Time(now.0.saturating_sub(window.0)))?;
+            let gpus = |phases: [Phase; 2]| {
+                let own = cluster.jobs.values().filter(|job| job.request.tenant == tenant.name);
+                own.filter(|job| phases.contains(&job.status.phase))
+                    .map(|job| u64::from(job.request.gpus))
+                    .sum()
+            };
+            (tenant.weight > 0.0 || usage.deserved > 0.0).then(|| Share {
+                tenant: tenant.name.clone(),
+                weight: tenant.weight,
+                quota_gpus: ledger.quota(&tenant.name),
+                max_gpus: tenant.max_gpus,
+                held_gpus: gpus([Phase::Running, Phase::Stopping]),
+                waiting_gpus: gpus([Phase::Waiting, Phase::Reserved]),
+                received_gpu_s: usage.received,
+                deserved_gpu_s: usage.deserved,
+                quota_gpu_s: usage.entitled,
+                fairness: (usage.deserved > 0.0).then(|| usage.received / usage.deserved),
+            })
+        };
+        cluster.tenants.values().filter_map(share).collect()
+    }
+}

@@ -1,0 +1,50 @@
+//! Victims chosen without regard to their cost, for comparison.
+
+use hotberth_sdk::{Job, Plan, Round};
+
+use crate::config::Order;
+use crate::deliberation::Deliberation;
+
+/// Takes victims in order until the job fits, and then spares those that it does not need.
+pub fn make_room<'a>(
+    round: &mut Round<'a>,
+    deliberation: &Deliberation<'a, '_>,
+    order: Order,
+    job: &Job,
+    leaving: &mut Vec<&'a Job>,
+) -> bool {
+    let (now, mut candidates) = (round.now(), Vec::new());
+    for (holder, forecast) in deliberation.holders.values() {
+        if !deliberation.may_preempt(holder) || round.has_plan_for(holder.id) {
+            continue;
+        }
+        let rank = match order {
+            Order::Newest => (now - holder.status.since).as_secs_f64(),
+            Order::Random => scramble(holder.id.0 ^ scramble(job.id.0)) as f64,
+            Order::LongestRemaining => -forecast.remaining_s().unwrap_or(f64::INFINITY),
+            Order::SoonestFree => forecast.free_s(0.0).unwrap_or(f64::INFINITY),
+        };
+        match holder.is_past_minimum_run(now) {
+            true => candidates.push((rank, *holder)),
+            false => round.wake_at(holder.status.stoppable_from),
+        }
+    }
+    candidates.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let Some((victims, allocation)) =
+        round.make_room(job, candidates.into_iter().map(|(_, holder)| holder))
+    else {
+        return false;
+    };
+    let mut plan = Plan::new(format!("for urgent job {}", job.id));
+    plan.actions.extend(victims.iter().filter_map(|victim| deliberation.stop(victim.id)));
+    round.propose(plan.start(job.id, allocation));
+    leaving.extend(victims);
+    true
+}
+
+/// The sandbox has no entropy, and a simulation must repeat.
+fn scramble(number: u64) -> u64 {
+    (0..3).fold(number, |mixed, _| {
+        (mixed ^ (mixed >> 31)).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    })
+}

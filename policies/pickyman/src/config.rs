@@ -1,0 +1,67 @@
+//! The parameters.
+
+use hotberth_sdk::{Description, Settings, Span};
+
+pub struct Config {
+    pub victims: Victims,
+    pub urgency: f64,
+    pub max_preemptions: u32,
+    pub epoch_wait: Span,
+}
+
+#[derive(Clone, Copy)]
+pub enum Victims {
+    Cheapest,
+    Blind(Order),
+    None,
+}
+
+/// The orders in which the baselines take their victims.
+#[derive(Clone, Copy)]
+pub enum Order {
+    Newest,
+    Random,
+    LongestRemaining,
+    SoonestFree,
+}
+
+impl Config {
+    pub fn declare(description: Description) -> Description {
+        description
+            .choice(
+                "victims",
+                &["cheapest", "newest", "random", "longest", "soonest", "none"],
+                "Whom an urgent job preempts; all but the first ignore the cost",
+            )
+            .parameter(
+                "urgency",
+                1.0,
+                "What a GPU-second of an urgent job's wait costs, in wasted GPU-seconds",
+            )
+            .parameter("max_preemptions", 3, "After this many, a job is left to finish")
+            .parameter(
+                "epoch_wait",
+                Span::from_secs(600),
+                "The longest wait for a victim's epoch to end before it is signalled",
+            )
+    }
+
+    pub fn read(settings: &Settings) -> Result<Self, String> {
+        let victims = match settings.get::<String>("victims")?.as_str() {
+            "newest" => Victims::Blind(Order::Newest),
+            "random" => Victims::Blind(Order::Random),
+            "longest" => Victims::Blind(Order::LongestRemaining),
+            "soonest" => Victims::Blind(Order::SoonestFree),
+            "none" => Victims::None,
+            _ => Victims::Cheapest,
+        };
+        let (urgency, epoch_wait) = (settings.get("urgency")?, settings.get("epoch_wait")?);
+        if !(0.0..=1e9).contains(&urgency) || epoch_wait > Span::from_secs(3_600) {
+            return Err("`urgency` must be from 0 to 1e9, and `epoch_wait` 1h at most".into());
+        }
+        let max_preemptions = u32::try_from(settings.get::<i64>("max_preemptions")?);
+        let max_preemptions =
+            max_preemptions.map_err(|_| "`max_preemptions` must be from 0 to 4 billion")?;
+        Ok(Self { victims, urgency, max_preemptions, epoch_wait })
+    }
+}

@@ -1,0 +1,145 @@
+//! After PickyMan (Chen et al., IPCCC 2022): urgent jobs preempt, and the victims are those that cost
+//! least to stop and resume. Only the paper's abstract is public, so every formula here is our own.
+//!
+//! Urgent and normal jobs are each served in order of arrival. Only urgent jobs preempt, and only
+//! normal ones are preempted.
+
+mod baseline;
+mod config;
+mod database;
+mod deliberation;
+mod fit;
+mod forecast;
+mod minutes;
+mod search;
+
+use std::collections::BTreeSet;
+
+use config::{Config, Victims};
+use database::Database;
+use deliberation::Deliberation;
+use forecast::Forecast;
+use hotberth_sdk::{
+    Cluster, Description, Explanation, Job, JobId, NoRoom, Plan, Policy, Queue, Round, Settings,
+    Time,
+};
+use minutes::Minutes;
+
+/// How many urgent jobs may look for victims in one round. The others get their turn in the next.
+const SEARCHES: usize = 4;
+
+/// See the module's description.
+pub struct PickyMan {
+    config: Config,
+    database: Database,
+    /// Urgent jobs, then those that were preempted, then the rest.
+    queue: Queue<(bool, bool, Time)>,
+    /// The waiting ones.
+    urgent: BTreeSet<JobId>,
+    stopping: BTreeSet<JobId>,
+    minutes: Minutes,
+}
+
+impl Policy for PickyMan {
+    fn describe() -> Description {
+        Config::declare(Description::new(
+            "pickyman",
+            env!("CARGO_PKG_VERSION"),
+            env!("CARGO_PKG_DESCRIPTION"),
+        ))
+    }
+
+    fn new(settings: &Settings) -> Result<Self, String> {
+        Ok(Self {
+            config: Config::read(settings)?,
+            database: Database::default(),
+            queue: Queue::default(),
+            urgent: BTreeSet::new(),
+            stopping: BTreeSet::new(),
+            minutes: Minutes::default(),
+        })
+    }
+
+    fn decide(&mut self, round: &mut Round) {
+        let cluster = round.cluster();
+        self.queue
+            .update(round, |job| (!job.request.urgent, job.status.preemptions == 0, job.submitted));
+        if !self.urgent.is_empty() {
+            // What is held for them changes with time alone.
+            self.queue.stir();
+        }
+        for &id in round.changed_jobs() {
+            let job = cluster.job(id);
+            let keep = |set: &mut BTreeSet<JobId>, is_in: fn(&Job) -> bool| {
+                _ = if job.is_some_and(is_in) { set.insert(id) } else { set.remove(&id) }
+            };
+            keep(&mut self.urgent, |job| job.request.urgent && job.is_waiting());
+            keep(&mut self.stopping, Job::is_stopping);
+        }
+        self.database.update(round);
+        self.minutes.open();
+
+        let mut leaving: Vec<&Job> =
+            self.stopping.iter().filter_map(|&id| cluster.job(id)).collect();
+        self.serve_urgent(round, &mut leaving);
+        // A job that is being stopped may take an epoch to leave, and something else may end sooner.
+        round.lingering(&leaving, |round| self.queue.start_strictly(round, "first in line"));
+    }
+
+    fn explain(&self, cluster: &Cluster, job: &Job) -> Option<Explanation> {
+        let weighed = self.minutes.of(job.id);
+        let summary = match (job.request.urgent, weighed.is_empty()) {
+            (true, false) => "these ways to make room for it were weighed, in GPU-seconds lost",
+            (true, true) => "urgent jobs go first, in order of arrival",
+            (false, _) if job.status.preemptions >= self.config.max_preemptions => {
+                "it has been preempted so often that it now runs to its end"
+            }
+            (false, _) => "normal jobs go in order of arrival, and make way for urgent ones",
+        };
+        let mut explanation =
+            self.queue.explain(cluster, job, summary).unwrap_or_else(|| Explanation::new(summary));
+        let forecast = Forecast::of(&self.database, cluster, job);
+        for (name, value) in weighed.into_iter().chain(forecast.terms()) {
+            explanation = explanation.term(name, value);
+        }
+        Some(explanation)
+    }
+}
+
+impl PickyMan {
+    /// Adds the jobs that it stops to `leaving`.
+    fn serve_urgent<'a>(&mut self, round: &mut Round<'a>, leaving: &mut Vec<&'a Job>) {
+        let (cluster, mut deliberation) = (round.cluster(), None);
+        let (mut stuck, mut searches) = (Vec::<&Job>::new(), 0);
+        for job in self.urgent.iter().filter_map(|&id| cluster.job(id)) {
+            if searches == SEARCHES {
+                return;
+            }
+            if stuck.iter().any(|ahead| {
+                ahead.scope == job.scope || cluster.scope(ahead).overlaps(cluster.scope(job))
+            }) {
+                continue;
+            }
+            match round.lingering(leaving, |round| round.place(job)) {
+                Ok(allocation) => {
+                    round.propose(Plan::new("it is urgent").start(job.id, allocation));
+                    continue;
+                }
+                Err(NoRoom::Busy) => searches += 1,
+                Err(_) => continue,
+            }
+            let deliberation = deliberation
+                .get_or_insert_with(|| Deliberation::new(&self.config, &self.database, cluster));
+            let is_provided_for = match self.config.victims {
+                Victims::Cheapest => deliberation.make_room(round, job, leaving, &mut self.minutes),
+                Victims::Blind(order) => {
+                    baseline::make_room(round, deliberation, order, job, leaving)
+                }
+                Victims::None => false,
+            };
+            stuck.extend((!is_provided_for).then_some(job));
+        }
+    }
+}
+
+hotberth_sdk::export_policy!(PickyMan);

@@ -1,0 +1,111 @@
+//! Placement on a cluster that is not yet as it will be.
+
+use crate::occupancy::Direction;
+use crate::{Action, Allocation, Job, JobId, NoRoom, Round};
+
+impl<'a> Round<'a> {
+    /// Supposes that running jobs end in some order. Returns those that must end before a job fits,
+    /// and where it would then go.
+    pub fn place_eventually<'j>(
+        &mut self,
+        job: &Job,
+        mut leaving: impl Iterator<Item = &'j Job>,
+    ) -> Option<(Vec<&'j Job>, Allocation)> {
+        let mut gone: Vec<&Job> = Vec::new();
+        let (mut too_few, mut enough, mut supposed) = (None, None, 0);
+        // Double the number until it is enough, and then halve the gap.
+        loop {
+            let wanted = match (too_few, &enough) {
+                (None, None) => 0,
+                (Some(few), None) => 2 * few + 1,
+                (Some(few), Some((many, _))) if few + 1 < *many => usize::midpoint(few, *many),
+                _ => break,
+            };
+            gone.extend(leaving.by_ref().take(wanted.saturating_sub(gone.len())));
+            let wanted = wanted.min(gone.len());
+            if too_few == Some(wanted) {
+                break;
+            }
+            self.suppose_gone(&gone, std::mem::replace(&mut supposed, wanted), wanted);
+            match self.place(job) {
+                Ok(allocation) => enough = Some((wanted, allocation)),
+                Err(_) => too_few = Some(wanted),
+            }
+        }
+        self.suppose_gone(&gone, supposed, 0);
+        let (count, allocation) = enough?;
+        gone.truncate(count);
+        Some((gone, allocation))
+    }
+
+    /// Goes from supposing that the first `from` of some jobs are gone to the first `to`.
+    fn suppose_gone(&mut self, jobs: &[&Job], from: usize, to: usize) {
+        let direction = if to > from { Direction::Return } else { Direction::Take };
+        for job in &jobs[from.min(to)..from.max(to)] {
+            self.occupancy.book(&self.cluster.nodes, job, &job.status.allocation, direction);
+        }
+    }
+
+    /// Like [`place`](Self::place), supposing that some actions came first.
+    pub fn place_after(&mut self, job: &Job, actions: &[Action]) -> Result<Allocation, NoRoom> {
+        self.suppose(actions, Direction::Take);
+        let placed = self.place(job);
+        self.suppose(actions, Direction::Return);
+        placed
+    }
+
+    /// Like [`place_eventually`](Self::place_eventually), but of the jobs returned none can be spared.
+    /// Those later in the order are spared first.
+    pub fn make_room<'j>(
+        &mut self,
+        job: &Job,
+        leaving: impl Iterator<Item = &'j Job>,
+    ) -> Option<(Vec<&'j Job>, Allocation)> {
+        let (mut gone, mut allocation) = self.place_eventually(job, leaving)?;
+        let near: Vec<&Job> =
+            gone.iter().copied().filter(|other| other.is_near(&allocation)).collect();
+        // A job elsewhere matters only if its owner is at a limit.
+        if let Ok(placed) = self.without(&near, |round| round.place(job)) {
+            (gone, allocation) = (near, placed);
+        }
+        self.suppose_gone(&gone, 0, gone.len());
+        for position in (0..gone.len()).rev() {
+            self.suppose_gone(&gone, position + 1, position);
+            match self.place(job) {
+                Ok(placed) => (allocation, _) = (placed, gone.remove(position)),
+                Err(_) => self.suppose_gone(&gone, position, position + 1),
+            }
+        }
+        self.suppose_gone(&gone, gone.len(), 0);
+        Some((gone, allocation))
+    }
+
+    /// Looks at the cluster as if some jobs had left their allocations.
+    pub fn without<T>(&mut self, gone: &[&Job], look: impl FnOnce(&mut Self) -> T) -> T {
+        self.suppose_gone(gone, 0, gone.len());
+        let seen = look(self);
+        self.suppose_gone(gone, gone.len(), 0);
+        seen
+    }
+
+    /// Looks at the cluster as if the allocations of some stopping jobs were not on offer.
+    pub fn lingering<T>(&mut self, stopping: &[&Job], look: impl FnOnce(&mut Self) -> T) -> T {
+        self.suppose_gone(stopping, stopping.len(), 0);
+        let seen = look(self);
+        self.suppose_gone(stopping, 0, stopping.len());
+        seen
+    }
+
+    /// Keeps an allocation for a waiting job, from the rest of this round's placements. Other jobs may
+    /// still be on it. The host knows nothing of this, so do it in every round.
+    pub fn hold(&mut self, job: JobId, allocation: Allocation) {
+        let start = Action::Start(job, allocation, None);
+        self.occupancy.suppose(self.cluster, &start, Direction::Take);
+        self.held.push(start);
+    }
+
+    /// Whether an allocation is [held](Self::hold) for the job.
+    pub fn holds_for(&self, job: JobId) -> bool {
+        self.held.iter().any(|start| start.job() == job)
+    }
+}
