@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode};
-use hotberth::engine::{Effect, Engine, Policy};
-use hotberth::model::{JobId, Outcome, Request, Rules, Span, Time};
+use hotberth::engine::{Effect, Engine, Pause, Policy};
+use hotberth::model::{Interrupt, JobId, Outcome, Request, Rules, Span, Time};
 use hotberth::sandbox::{BUNDLED, Options, Sandbox};
 use hotberth::sim::{Layout, TraceJob, sample_trace};
 use nix::sys::resource::{UsageWho, getrusage};
@@ -23,6 +23,8 @@ struct Cluster {
     running: VecDeque<JobId>,
     random: fastrand::Rng,
     submitted: u64,
+    /// Whether jobs may be stopped, and a fifth are urgent.
+    preemptive: bool,
 }
 
 impl Cluster {
@@ -30,11 +32,13 @@ impl Cluster {
         let mut engine =
             Engine::new(Time(0), Rules::default(), Layout::uniform(16, 8).nodes, Vec::new());
         policy.into_iter().for_each(|policy| engine.install(policy));
+        let preemptive = ["astraea", "pickyman"].contains(&engine.identity().name.as_str());
         let mut cluster = Self {
             engine,
             running: VecDeque::new(),
             random: fastrand::Rng::with_seed(1),
             submitted: 0,
+            preemptive,
         };
         (0..2).for_each(|_| _ = cluster.turn());
         cluster
@@ -42,7 +46,9 @@ impl Cluster {
 
     /// One job ends and the queue is topped up. Returns how long it takes to decide what follows.
     fn turn(&mut self) -> Duration {
-        self.engine.advance(self.engine.now() + Span::from_secs(1));
+        // Leases and minimum run times must run out now and then.
+        self.engine
+            .advance(self.engine.now() + Span::from_secs(if self.preemptive { 60 } else { 1 }));
         self.running
             .pop_front()
             .into_iter()
@@ -53,6 +59,9 @@ impl Cluster {
             let request = Request {
                 gpus: [1, 1, 2, 4][self.random.usize(..4)],
                 estimate,
+                tenant: format!("t{}", self.random.u8(..8)),
+                urgent: self.preemptive && self.random.u8(..5) == 0,
+                interrupt: if self.preemptive { Interrupt::Checkpoint } else { Interrupt::Never },
                 ..Request::default()
             };
             self.engine.submit(JobId(self.submitted), Arc::new(request)).expect("it fits");
@@ -65,6 +74,10 @@ impl Cluster {
         for effect in effects {
             match effect {
                 Effect::Launch { job, .. } => self.running.push_back(job.id),
+                Effect::Stop { job, .. } => {
+                    self.running.retain(|&other| other != job);
+                    self.engine.paused(job, Pause { preempted: true, frozen: false });
+                }
                 Effect::Ejected(ejection) => panic!("{ejection:?}"),
                 _ => {}
             }
@@ -159,6 +172,13 @@ pub fn venus(criterion: &mut Criterion) {
             bencher.iter(|| succeeds(&mut lucid));
         },
     );
+    for policy in ["astraea", "pickyman"] {
+        group.bench_function(policy, |bencher| {
+            let mut sim = hotberth(["sim", "--policy", policy, "--trace"]);
+            sim.arg(&inputs()[0]).arg("--cluster").arg(shared("data/venus-sept/tight.toml"));
+            bencher.iter(|| succeeds(&mut sim));
+        });
+    }
     group.measurement_time(Duration::from_secs(15)).bench_function("audit.py", |bencher| {
         succeeds(sim("fifo").arg("--runs-out").arg(runs.path()));
         bencher.iter(|| {

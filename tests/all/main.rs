@@ -11,6 +11,7 @@ mod hot_loading;
 mod jobs;
 mod loading;
 mod lucid;
+mod pickyman;
 mod policies;
 mod preemption;
 mod profiling;
@@ -21,5 +22,6 @@ mod simulator;
 #[path = "../support/mod.rs"]
 pub mod support;
 mod swapping;
+mod tenants;
 mod traces;
 mod wasi;

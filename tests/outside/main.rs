@@ -7,6 +7,7 @@ mod data {
     mod h100;
     mod recordings;
     mod traces;
+    mod urgent;
     mod venus;
 }
 mod pytorch;

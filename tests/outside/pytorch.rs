@@ -62,6 +62,37 @@ fn torchrun_is_preempted_resumes_from_its_checkpoint_and_leaves_nothing_behind()
 }
 
 #[test]
+fn pickyman_stops_a_trainer_between_epochs_and_it_ends_with_the_same_loss() {
+    let torchrun = std::env::var_os("TORCHRUN").expect("set TORCHRUN to the path of torchrun");
+    let python = std::path::Path::new(&torchrun).with_file_name("python");
+    let [undisturbed, preempted] = [false, true].map(|is_preempted| {
+        let daemon = Daemon::with_virtual_gpus(
+            1,
+            "policy = 'pickyman'\nmin_run = 0\nparameters.urgency = 1000",
+        );
+        let mut submit = daemon.cli("submit --interrupt checkpoint --");
+        submit.arg(&python).arg(repository("examples/epochs.py"));
+        succeeds(submit.args([
+            "--epochs",
+            "30",
+            "--pause",
+            if is_preempted { "0.02" } else { "0" },
+        ]));
+        if is_preempted {
+            daemon.await_job(1, |job| {
+                job.profile.as_ref().and_then(|profile| profile.progress?.each).is_some()
+            });
+            daemon.await_state(daemon.submit("--urgent", "true"), State::Completed);
+        }
+        daemon.await_state(1, State::Completed);
+        daemon.run("logs 1")
+    });
+    assert_contains(&preempted, "resumed after epoch");
+    assert_contains(&undisturbed, "final loss");
+    assert_eq!(preempted.lines().last(), undisturbed.lines().last());
+}
+
+#[test]
 fn the_gpu_check_passes_on_the_stub() {
     let directory = tempfile::tempdir().unwrap();
     let stub = Stub::install(

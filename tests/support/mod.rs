@@ -1,14 +1,17 @@
 //! What the tests and benchmarks share.
 
 mod daemon;
+mod forecast;
 mod stub;
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
 pub use daemon::Daemon;
+pub use forecast::{earlier_run, forecast, training};
 use hotberth::sandbox::{Options, Sandbox};
 pub use stub::Stub;
 
@@ -28,6 +31,12 @@ pub fn shared(path: &str) -> PathBuf {
     let path = repository("../shared").join(path);
     assert!(path.exists(), "this needs {}, which is not part of the repository", path.display());
     path
+}
+
+/// The rows of a CSV file of that data.
+pub fn shared_rows(path: &str) -> impl Iterator<Item = BTreeMap<String, String>> + use<> {
+    let rows = csv::Reader::from_path(shared(path)).expect("it is readable").into_deserialize();
+    rows.map(|row| row.expect("it is CSV"))
 }
 
 /// Spares each test the compiling of the same few components.

@@ -167,6 +167,9 @@ impl<'a> Supervisor<'a> {
             self.sleep(signals);
         }
         self.read_signals(signals);
+        self.progress.wake();
+        self.epoch_wait = None;
+        self.follow_progress();
         Exit {
             amid_shutdown: self.terminated.is_some_and(|at| at.elapsed() <= SHUTDOWN_TIME),
             awaited_epoch: self.awaited_epoch.into(),

@@ -58,6 +58,11 @@ impl ProgressPipe {
         })
     }
 
+    /// Cuts a rest short.
+    pub fn wake(&mut self) {
+        self.resting_until = None;
+    }
+
     pub fn report(&self) -> Option<Report> {
         self.latest.map(|(milestone, at)| Report::Progress { milestone, ago: at.elapsed().into() })
     }

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hotberth_sdk::{Cluster, Job, JobId, Phase, Round, Span, Time};
+use hotberth_sdk::{Cluster, Job, JobId, Phase, Round, Span, StopMode, Time};
 
 use crate::config::Config;
 use crate::standing::job_ratio;
@@ -102,10 +102,13 @@ impl Books {
 
     /// From when a job's GPUs can be taken from it; none if never.
     pub fn lease_end(&self, cluster: &Cluster, job: &Job) -> Option<Time> {
-        let status = &job.status;
-        (job.is_running() && cluster.stop_mode(job).is_some()).then(|| {
-            status.lease_until.unwrap_or(status.since + self.lease).max(status.stoppable_from)
-        })
+        let (status, mode) = (&job.status, cluster.stop_mode(job).filter(|_| job.is_running())?);
+        let end =
+            status.lease_until.unwrap_or(status.since + self.lease).max(status.stoppable_from);
+        // A job that starts afresh each time could never finish, unless its tries grow longer.
+        let to_catch_up =
+            if mode == StopMode::Restart { status.ran_for.0.saturating_mul(2) } else { 0 };
+        Some(end.max(status.since + Span(to_catch_up)))
     }
 
     fn divide(&mut self, cluster: &Cluster) {

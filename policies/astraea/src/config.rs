@@ -23,7 +23,7 @@ impl Config {
                 Span::from_secs(900),
                 "How long a job keeps its GPUs before it competes again",
             )
-            .parameter("window", Span::from_secs(24 * HOUR), "How far back a tenant's use counts")
+            .parameter("window", Span::from_secs(12 * HOUR), "How far back a tenant's use counts")
             .parameter(
                 "floor",
                 0.2,

@@ -97,10 +97,8 @@ impl<'a> Selection<'a> {
         match self.find_room(round, job) {
             Ok((losers, allocation)) => {
                 let ratio = self.contenders[turn].standing.ratio();
-                let reason = format!(
-                    "the turn of job {}, whose tenant has used {ratio:.2} of its quota",
-                    job.id
-                );
+                let reason =
+                    format!("the turn of job {}, whose tenant's ratio is {ratio:.2}", job.id);
                 self.start(round, job, &losers, allocation, reason);
                 self.charge(turn, job);
             }

@@ -1,20 +1,15 @@
 //! Lucid's preset for the H100 is what `fit-tree` makes of the pairs measured on one.
 
-use std::collections::BTreeMap;
 use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{hotberth, repository, shared, succeeds};
-
-fn rows(name: &str) -> impl Iterator<Item = BTreeMap<String, String>> {
-    csv::Reader::from_path(shared(name)).unwrap().into_deserialize().map(Result::unwrap)
-}
+use crate::support::{hotberth, repository, shared_rows, succeeds};
 
 #[test]
 fn the_preset_is_the_fitted_tree() {
     let workload = |name: &str| format!("{name},{}", name.ends_with("-amp"));
-    let solo = rows("gpu/solo.csv").filter(|row| row["round"] == "0");
+    let solo = shared_rows("gpu/solo.csv").filter(|row| row["round"] == "0");
     let solo: String = solo
         .map(|row| {
             format!(
@@ -26,7 +21,7 @@ fn the_preset_is_the_fitted_tree() {
             )
         })
         .collect();
-    let pairs = rows("gpu/pairs.csv").map(|row| {
+    let pairs = shared_rows("gpu/pairs.csv").map(|row| {
         format!(
             "{},{},{},{}\n",
             workload(&row["a"]),

@@ -97,13 +97,19 @@ fn tiresias_comes_close_to_the_same_paper() {
 }
 
 #[test]
-fn the_audit_agrees_on_a_pooled_cluster_with_weights() {
+fn astraea_is_fair_on_a_contended_cluster() {
     let runs = tempfile::NamedTempFile::new().unwrap();
-    simulate(
+    let report = simulate(
         &shared("data/venus-sept/jobs.csv"),
         &shared("data/venus-sept/tight.toml"),
-        "--policy sjf --oracle",
+        "--policy astraea",
         runs.path(),
+    );
+    let report: Value = serde_json::from_str(&report).unwrap();
+    assert!(
+        report["job_sharing_loss"].as_f64().unwrap() <= 0.09
+            && report["tenant_unfairness"].as_f64().unwrap() <= 0.06,
+        "{report}"
     );
 }
 

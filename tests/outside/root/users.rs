@@ -182,3 +182,21 @@ fn a_daemon_that_is_not_root_uses_its_users_home_and_serves_nobody_else() {
     // Root gets past the file's permissions.
     fails(&mut daemon.cli("submit -- true"), &format!("this daemon serves only user {OWNER}"));
 }
+
+#[test]
+fn a_tenant_is_for_its_members_who_can_report_progress() {
+    let daemon = root_daemon();
+    let tenants = "\ntenants = [{name = 'vision', members = ['@lab']}, {name = 'speech', members = ['other']}]";
+    daemon.write("config.toml", daemon.read("config.toml") + tenants);
+    fails(&mut run_as(&daemon, OWNER, "reload"), "only an admin may reload");
+    succeeds(&mut run_as(&daemon, ADMIN, "reload"));
+    for user in [OTHER, ADMIN] {
+        fails(&mut run_as(&daemon, user, "submit --tenant vision -- true"), "does not belong");
+    }
+    succeeds(run_as(&daemon, OWNER, "submit -- sh -c").arg(r#"echo 1/2 > "$HOTBERTH_PROGRESS""#));
+    let job = daemon.await_state(1, State::Completed);
+    assert_eq!(
+        (job.request.tenant.as_str(), job.profile.unwrap().progress.unwrap().latest.done),
+        ("vision", 1.0)
+    );
+}
