@@ -81,7 +81,7 @@ impl Cluster {
         (Arc::new(scope), Some(Constraints { tenant: own.filter(|_| has_nodes()).cloned(), model }))
     }
 
-    /// GPUs that are not ready count, since they may come back.
+    /// GPUs that are not ready and cores that are lent count, since they may come back.
     pub(super) fn admit(&self, request: &Request, scope: &Scope) -> Result<(), Refusal> {
         let nodes = || scope.nodes.iter().map(|&id| self.node(id));
         if scope.nodes.is_empty() {
@@ -101,7 +101,9 @@ impl Cluster {
                 _ => Refusal::TooManyGpus { asked, most: of_any_size },
             });
         }
-        if let Some(most) = nodes().map(|node| node.cpus.map(u64::from)).sum::<Option<u64>>()
+        let lent = |id| u64::from(self.lent_cores.get(id).copied().unwrap_or(0));
+        if let Some(most) =
+            nodes().map(|node| Some(u64::from(node.cpus?) + lent(&node.id))).sum::<Option<u64>>()
             && most < u64::from(request.cpus)
         {
             return Err(Refusal::TooManyCores { asked: request.cpus, most });

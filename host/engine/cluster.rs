@@ -16,6 +16,8 @@ pub struct Cluster {
     pub jobs: BTreeMap<JobId, Arc<Job>>,
     pub(super) scopes: Vec<(super::admission::Constraints, Arc<Scope>)>,
     pub(super) occupancy: Occupancy,
+    /// Left out of the nodes' own counts, for now.
+    pub(super) lent_cores: BTreeMap<NodeId, u32>,
 }
 
 impl Cluster {
@@ -27,6 +29,7 @@ impl Cluster {
             tenants: BTreeMap::new(),
             jobs: BTreeMap::new(),
             scopes: Vec::new(),
+            lent_cores: BTreeMap::new(),
         }
     }
 

@@ -9,6 +9,7 @@ mod deciding;
 mod fallback;
 mod jobs;
 mod ledger;
+mod lending;
 mod occupancy;
 mod plans;
 mod policy;

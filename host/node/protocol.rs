@@ -67,6 +67,10 @@ pub struct Launch {
     /// Made before the job starts, and filled with its [`Exit`].
     pub record: PathBuf,
     pub cgroup: Option<Cgroup>,
+    /// The cores to which it is pinned; with none, it may use any.
+    pub cores: Vec<usize>,
+    /// Whether it is cancelled once the daemon has gone, as a worker is.
+    pub needs_daemon: bool,
     pub time_limit: Option<Span>,
     pub grace: Span,
     pub cuda_library: PathBuf,

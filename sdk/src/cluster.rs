@@ -138,7 +138,7 @@ pub struct Gpu {
     pub model: String,
     /// What jobs can use, if known.
     pub memory: Option<Mib>,
-    /// False while it is lost, drained or held by someone else's process.
+    /// False while it is lost, drained, lent to serving or held by someone else's process.
     pub ready: bool,
 }
 

@@ -108,6 +108,8 @@ impl Scheduler {
             progress: files.progress,
             record: files.record,
             cgroup: self.cgroup_of(record),
+            cores: Vec::new(),
+            needs_daemon: false,
             time_limit: record.request.time_limit,
             grace: record.request.grace,
             cuda_library: self.config.cuda_library.clone(),

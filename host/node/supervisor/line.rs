@@ -41,6 +41,10 @@ impl Line {
         self.daemon.iter().map(AsFd::as_fd).chain([self.listener.as_fd()])
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.daemon.is_some()
+    }
+
     /// Whether a daemon has just connected. It replaces the one before.
     pub fn accept(&mut self) -> bool {
         let Ok((daemon, _)) = self.listener.accept() else { return false };

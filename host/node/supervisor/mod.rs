@@ -150,6 +150,9 @@ impl<'a> Supervisor<'a> {
         {
             self.follow_progress();
             self.line.orders().into_iter().for_each(|order| self.obey(order));
+            if self.launch.needs_daemon && !self.line.is_connected() {
+                self.obey(Order::Cancel);
+            }
             if self.line.accept() {
                 // No daemon starts during a shutdown, so that was only `pkill hotberth`.
                 self.terminated = None;

@@ -11,6 +11,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::stat::{Mode, umask};
@@ -87,8 +88,11 @@ fn start(launch: &Launch, log: &File, cgroup: Option<File>) -> Result<Pid> {
     }
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
 
+    let mut cores = CpuSet::new();
+    launch.cores.iter().try_for_each(|&core| cores.set(core))?;
     let transformation = Transformation {
         cgroup,
+        cores: (!launch.cores.is_empty()).then_some(cores),
         account: account.clone(),
         directory: CString::new(directory.as_os_str().as_bytes())?,
         umask: Mode::from_bits_truncate(program.umask),
@@ -120,6 +124,7 @@ fn make_checkpoint_directory(launch: &Launch) -> io::Result<()> {
 
 struct Transformation {
     cgroup: Option<File>,
+    cores: Option<CpuSet>,
     account: Option<Account>,
     directory: CString,
     umask: Mode,
@@ -128,6 +133,7 @@ struct Transformation {
 impl Transformation {
     fn apply(&self) -> io::Result<()> {
         self.cgroup.iter().try_for_each(|mut members| members.write_all(b"0"))?;
+        self.cores.iter().try_for_each(|cores| sched_setaffinity(Pid::from_raw(0), cores))?;
         unistd::setsid()?;
         if let Some(account) = &self.account {
             unistd::setgroups(&groups(account))?;
