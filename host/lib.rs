@@ -25,6 +25,8 @@ mod report;
 #[doc(hidden)]
 pub mod sandbox;
 #[doc(hidden)]
+pub mod serving;
+#[doc(hidden)]
 pub mod sim;
 mod text;
 mod tuner;

@@ -1,6 +1,7 @@
 //! The command line, one file per command.
 
 mod cancel;
+mod capacity;
 mod compare;
 mod daemon;
 mod demo;
@@ -70,6 +71,8 @@ enum Command {
     Compare(compare::Options),
     /// Search by simulation for a policy's best parameters
     Tune(tune::Options),
+    /// Simulate inference services: the most load that they can take, or how they fare under a given one
+    Capacity(capacity::Options),
     /// Fit the lucid policy's tree of sharing scores to measured pairs
     FitTree(fit_tree::Options),
     #[command(hide = true)]
@@ -111,6 +114,7 @@ pub fn main() -> ExitCode {
         Command::Sim(options) => sim::run(&options),
         Command::Compare(options) => compare::run(&options),
         Command::Tune(options) => tune::run(&options),
+        Command::Capacity(options) => capacity::run(&options),
         Command::FitTree(options) => fit_tree::run(&options),
         Command::Supervise { job: _ } => supervisor::run(),
         Command::Cuda { operation, library, pids } => cuda::run(&library, operation, &pids),

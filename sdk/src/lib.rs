@@ -39,6 +39,7 @@ mod plan;
 mod queue;
 pub mod records;
 mod round;
+pub mod serving;
 mod units;
 
 #[doc(hidden)]

@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod capacity;
 mod comparing;
 mod containment;
 mod demo;

@@ -4,6 +4,7 @@
 #![cfg(test)]
 
 mod data {
+    mod capacity;
     mod h100;
     mod recordings;
     mod traces;
