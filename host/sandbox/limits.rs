@@ -1,9 +1,10 @@
-//! Every limit on a policy. `docs/policies.md` lists them for authors.
+//! Every limit on a policy. `docs/policies.md` and `docs/serving-policies.md` list them.
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use crate::engine::{Call, Fault, FaultKind};
+use crate::serving;
 
 pub const COMPONENT_BYTES: usize = 64 << 20;
 /// Over all of an instance's memories.
@@ -36,7 +37,7 @@ pub struct Budget {
     /// job of history and per 4 KiB.
     pub import_units: usize,
     pub output_bytes: usize,
-    /// Plans and their actions together.
+    /// A job policy's plans and their actions together.
     pub steps: usize,
 }
 
@@ -66,6 +67,22 @@ impl Budget {
             output_bytes: BLOB_BYTES + (4 << 20) + 1_024 * (call.jobs + call.nodes),
             steps: 1_000 + 8 * call.jobs,
         }
+    }
+
+    /// Requests wait while it runs, so it gets less than a job policy.
+    pub fn for_dispatch(call: serving::Call, events: usize) -> Self {
+        let (pairs, requests) = ((1 + call.devices) * (1 + call.streams), call.queued + events);
+        Self {
+            fuel: 50_000_000 + 20_000 * pairs as u64 + 10_000 * requests as u64,
+            import_units: 10_000,
+            output_bytes: (1 << 20) + 128 * (pairs + requests),
+            steps: 0,
+        }
+    }
+
+    pub fn for_plan(call: serving::Call, events: usize) -> Self {
+        let dispatch = Self::for_dispatch(call, events);
+        Self { fuel: 10 * dispatch.fuel, ..dispatch }
     }
 }
 

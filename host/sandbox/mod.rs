@@ -1,12 +1,15 @@
 //! Runs policies as WebAssembly components, within limits. Generated types stop here.
 
 mod bundled;
+mod component;
 mod convert;
 mod imports;
 mod instance;
 mod limits;
+mod meter;
 mod parameters;
 mod refusal;
+mod serving;
 mod source;
 mod wasi;
 
@@ -15,15 +18,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use bundled::{BUNDLED, RUNAWAY};
+use component::Plugin;
+pub use component::{Component, Configured, World};
 pub use parameters::{Description, Parameter, Setting};
 pub use refusal::LoadError;
+pub use serving::BUNDLED_SERVING;
 use sha2::{Digest, Sha256};
 pub use source::Source;
-use wasmtime::component::{HasSelf, Linker};
-
-use crate::engine::{Fault, Identity, Instance, Policy};
-use imports::Host;
-use instance::Guest;
 
 mod bindings {
     wasmtime::component::bindgen!({ path: "wit", world: "job-policy", imports: { default: trappable } });
@@ -79,22 +80,11 @@ impl Sandbox {
         refusal::check_header(&bytes)?;
         let component = wasmtime::component::Component::from_binary(&self.engine, &bytes)
             .map_err(refusal::invalid)?;
-        refusal::check_world(&self.engine, &component)?;
-
-        let mut linker = Linker::new(&self.engine);
-        let linked =
-            bindings::JobPolicy::add_to_linker::<_, HasSelf<_>>(&mut linker, |host: &mut Host| {
-                host
-            })
-            .and_then(|()| wasi::add_to_linker(&mut linker, &component))
-            .and_then(|()| linker.instantiate_pre(&component))
-            .and_then(bindings::JobPolicyPre::new);
-        let code = Code { pre: linked.map_err(refusal::mismatch)?, backstop: self.backstop };
-        let description = Guest::start(&code, "")
-            .and_then(|mut guest| guest.describe())
-            .map_err(LoadError::Fault)?;
-        let description = Arc::new(Description::check(description)?);
-        Ok(Component { code, description, hash: content_hash(&bytes), bytes })
+        let compile = match refusal::check_world(&self.engine, &component)? {
+            World::Job => Component::link::<instance::Guest>,
+            World::Serving => Component::link::<serving::Guest>,
+        };
+        compile(&component, bytes, self.backstop)
     }
 }
 
@@ -109,64 +99,4 @@ fn cache(directory: &Path) -> Option<wasmtime::Cache> {
 
 pub fn content_hash(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
-}
-
-#[derive(Clone)]
-struct Code {
-    pre: bindings::JobPolicyPre<Host>,
-    backstop: Option<Duration>,
-}
-
-/// A compiled job policy that has not been given parameters.
-#[derive(Clone)]
-pub struct Component {
-    code: Code,
-    pub description: Arc<Description>,
-    pub hash: String,
-    pub bytes: Arc<[u8]>,
-}
-
-impl Component {
-    /// Both the declared types and the policy itself must accept the settings.
-    pub fn configure(&self, given: &[Setting]) -> Result<Arc<Configured>, LoadError> {
-        let settings = self.description.resolve(given)?;
-        let parameters = parameters::spell_out(&settings);
-        let identity = Identity {
-            name: self.description.name.clone(),
-            version: self.description.version.clone(),
-            hash: self.hash.clone(),
-            parameters_hash: content_hash(serde_json::json!(parameters).to_string().as_bytes()),
-            parameters,
-        };
-        let policy = Configured { code: self.code.clone(), settings, identity: Arc::new(identity) };
-        policy.start().map_err(LoadError::Fault)?.map_err(LoadError::Refused)?;
-        Ok(Arc::new(policy))
-    }
-}
-
-/// A component with its parameters.
-pub struct Configured {
-    code: Code,
-    settings: Vec<wit::base::Setting>,
-    identity: Arc<Identity>,
-}
-
-impl Configured {
-    fn start(&self) -> Result<Result<Guest, String>, Fault> {
-        let mut guest = Guest::start(&self.code, &self.identity.name)?;
-        Ok(guest.configure(&self.settings)?.map(|()| guest))
-    }
-}
-
-impl Policy for Configured {
-    fn identity(&self) -> &Arc<Identity> {
-        &self.identity
-    }
-
-    fn instantiate(&self) -> Result<Box<dyn Instance>, Fault> {
-        let refused = |reason| {
-            Fault::new(crate::engine::FaultKind::Trap, format!("it refused its settings: {reason}"))
-        };
-        Ok(Box::new(self.start()?.map_err(refused)?))
-    }
 }

@@ -1,15 +1,17 @@
-//! Says by name why a file is no job policy.
+//! Says by name why a file is no policy, or not the one needed.
 
 use wasmtime::component::Component;
 
 use super::limits::{COMPONENT_BYTES, LOG_LINE_CHARS};
+use super::{BUNDLED, BUNDLED_SERVING, World};
 use crate::engine::Fault;
 use crate::text::one_line;
 
 const MAGIC: &[u8] = b"\0asm";
 const HEADER_BYTES: usize = 8;
 const CORE_LAYER: [u8; 2] = [0, 0];
-const SCHEDULER: &str = "hotberth:policy/job-scheduler@";
+const JOB_SCHEDULER: &str = "hotberth:policy/job-scheduler@";
+const SERVING_SCHEDULER: &str = "hotberth:policy/serving-scheduler@";
 const INTERFACE_VERSION: &str = "0.1";
 
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +35,8 @@ pub enum LoadError {
     #[error("the file is not a valid component: {0}")]
     Invalid(String),
     #[error(
-        "the component is for another world: a job policy exports {SCHEDULER}{INTERFACE_VERSION}, and this exports {0}"
+        "the component is for another world: a policy exports {JOB_SCHEDULER}{INTERFACE_VERSION} or \
+         {SERVING_SCHEDULER}{INTERFACE_VERSION}, and this exports {0}"
     )]
     OtherWorld(String),
     #[error(
@@ -41,8 +44,10 @@ pub enum LoadError {
          rebuild it with this version's SDK, or upgrade hotberth"
     )]
     OtherVersion(String),
-    #[error("the component does not match the job-policy world: {0}")]
-    Mismatch(String),
+    #[error("the component does not match the {0}-policy world: {1}")]
+    Mismatch(World, String),
+    #[error("it is a {is} policy, and this needs a {needed} policy, such as {examples}")]
+    WrongWorld { is: World, needed: World, examples: String },
     #[error("its description is not valid: {0}")]
     Description(String),
     #[error("{0}")]
@@ -90,18 +95,19 @@ fn ends_with_a_section(mut rest: &[u8]) -> bool {
     true
 }
 
-pub fn check_world(engine: &wasmtime::Engine, component: &Component) -> Result<(), LoadError> {
+pub fn check_world(engine: &wasmtime::Engine, component: &Component) -> Result<World, LoadError> {
     let kind = component.component_type();
     let exports: Vec<&str> = kind.exports(engine).map(|(name, _)| name).collect();
-    match exports.iter().find_map(|name| name.strip_prefix(SCHEDULER)) {
-        Some(version)
-            if version
-                .strip_prefix(INTERFACE_VERSION)
-                .is_some_and(|rest| rest.starts_with('.')) =>
-        {
-            Ok(())
-        }
-        Some(version) => Err(LoadError::OtherVersion(one_line(version, 40))),
+    let exported = |(world, scheduler)| {
+        Some((world, exports.iter().find_map(|name| name.strip_prefix(scheduler))?))
+    };
+    let is_ours = |version: &str| {
+        version.strip_prefix(INTERFACE_VERSION).is_some_and(|rest| rest.starts_with('.'))
+    };
+    let worlds = [(World::Job, JOB_SCHEDULER), (World::Serving, SERVING_SCHEDULER)];
+    match worlds.into_iter().find_map(exported) {
+        Some((world, version)) if is_ours(version) => Ok(world),
+        Some((_, version)) => Err(LoadError::OtherVersion(one_line(version, 40))),
         None if exports.is_empty() => Err(LoadError::OtherWorld("nothing".into())),
         None => Err(LoadError::OtherWorld(one_line(&exports.join(", "), 200))),
     }
@@ -111,6 +117,12 @@ pub fn invalid(error: wasmtime::Error) -> LoadError {
     LoadError::Invalid(one_line(&error.root_cause().to_string(), LOG_LINE_CHARS))
 }
 
-pub fn mismatch(error: wasmtime::Error) -> LoadError {
-    LoadError::Mismatch(one_line(&format!("{error:#}"), LOG_LINE_CHARS))
+pub fn mismatch(world: World, error: &wasmtime::Error) -> LoadError {
+    LoadError::Mismatch(world, one_line(&format!("{error:#}"), LOG_LINE_CHARS))
+}
+
+pub fn wrong_world(is: World, needed: World) -> LoadError {
+    let bundled = if needed == World::Job { BUNDLED } else { BUNDLED_SERVING };
+    let names: Vec<_> = bundled.iter().take(2).map(|&(name, _)| name).collect();
+    LoadError::WrongWorld { is, needed, examples: names.join(" or ") }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::limits::COMPONENT_BYTES;
-use super::{BUNDLED, LoadError};
+use super::{BUNDLED, BUNDLED_SERVING, LoadError};
 use crate::text::suggest;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,14 +26,13 @@ impl Source {
         if Self::is_path(policy) {
             return Ok(Self::File(policy.into()));
         }
-        let bundled = BUNDLED
-            .iter()
+        let all_bundled = || BUNDLED.iter().chain(BUNDLED_SERVING);
+        let bundled = all_bundled()
             .find(|&&(name, _)| name == policy)
             .map(|&(name, bytes)| Self::Bundled(name, bytes));
         let file = || files.iter().find(|file| stem(file) == Some(policy)).cloned().map(Self::File);
         bundled.or_else(file).ok_or_else(|| {
-            let names = BUNDLED
-                .iter()
+            let names = all_bundled()
                 .map(|&(name, _)| name)
                 .chain(files.iter().filter_map(|file| stem(file)));
             LoadError::Unknown { suggestion: suggest(policy, names) }

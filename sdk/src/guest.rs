@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 
-use bindings::exports::hotberth::policy::{job_scheduler, plugin};
+use bindings::exports::hotberth::policy::job_scheduler;
 pub(crate) use bindings::hotberth::policy as wit;
 use wit::decisions::{self, Decision, Event};
 
@@ -18,7 +18,49 @@ use crate::{Cluster, Job, JobId, Level, Node, Policy, Round, Scope, Settings, Ti
     reason = "generated ABI glue"
 )]
 pub mod bindings {
-    wit_bindgen::generate!({ path: "wit", world: "job-policy", pub_export_macro: true });
+    wit_bindgen::generate!({
+        path: "wit",
+        inline: "package hotberth:sdk; world job {
+            import hotberth:policy/logging@0.1.0;
+            import hotberth:policy/records@0.1.0;
+            export hotberth:policy/job-scheduler@0.1.0;
+        }",
+        world: "hotberth:sdk/job",
+        generate_all,
+        generate_unused_types: true,
+        pub_export_macro: true,
+        export_macro_name: "export_scheduler",
+    });
+
+    #[doc(hidden)]
+    #[macro_export]
+    macro_rules! __export_job_policy {
+        ($guest:ident with_types_in $($bindings:tt)*) => {
+            $crate::guest::plugin::export!($guest with_types_in $crate::guest::plugin);
+            $crate::guest::bindings::export_scheduler!($guest with_types_in $($bindings)*);
+        };
+    }
+    pub use __export_job_policy as export;
+}
+
+/// Both worlds export `plugin`, and a crate can generate an export only once. So each world is
+/// generated without it, and a component joins the two parts.
+#[allow(
+    unsafe_code,
+    missing_docs,
+    clippy::undocumented_unsafe_blocks,
+    reason = "generated ABI glue"
+)]
+pub mod plugin {
+    wit_bindgen::generate!({
+        path: "wit",
+        inline: "package hotberth:sdk; world plugin { export hotberth:policy/plugin@0.1.0; }",
+        world: "hotberth:sdk/plugin",
+        with: { "hotberth:policy/base@0.1.0": crate::guest::wit::base },
+        generate_all,
+        pub_export_macro: true,
+    });
+    pub use exports::hotberth::policy::plugin::Guest;
 }
 
 /// A policy with the mirror that the SDK keeps for it.
@@ -135,7 +177,7 @@ fn with_instance<T>(call: impl FnOnce(&mut dyn Scheduler) -> T) -> T {
 }
 
 /// A trap has no message, so the host reports the last error logged before it.
-fn report_panics() {
+pub(crate) fn report_panics() {
     std::panic::set_hook(Box::new(|panic| crate::log(Level::Error, &panic.to_string())));
 }
 

@@ -26,7 +26,7 @@ fn bad_files_are_refused_by_name() {
         (wat::parse_str("(module (func))").unwrap(), "a core module, not a component"),
         (
             exporting("wasi:cli/run@0.2.0"),
-            "another world: a job policy exports hotberth:policy/job-scheduler@0.1, and this exports wasi:cli/run@0.2.0",
+            "or hotberth:policy/serving-scheduler@0.1, and this exports wasi:cli/run@0.2.0",
         ),
         (
             exporting("hotberth:policy/job-scheduler@0.10.0"),

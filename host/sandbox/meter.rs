@@ -1,0 +1,100 @@
+//! Runs a guest's calls within their budgets, and says what their failures mean.
+
+use std::time::Duration;
+
+use wasmtime::{Store, Trap, WasmBacktrace};
+
+use super::TICK;
+use super::imports::{CallState, Host};
+use super::limits::{self, Budget};
+use crate::engine::{Call, Fault, FaultKind};
+use crate::text::one_line;
+
+pub struct Meter {
+    store: Store<Host>,
+    pub backstop: Option<Duration>,
+}
+
+impl Meter {
+    pub fn new(engine: &wasmtime::Engine, policy: &str, backstop: Option<Duration>) -> Self {
+        let mut store = Store::new(engine, Host { policy: policy.into(), ..Host::default() });
+        store.limiter(|host| &mut host.growth);
+        store.set_max_component_handles(limits::HANDLES);
+        Self { store, backstop }
+    }
+
+    /// `call` is given where the guest may read the records.
+    pub fn run<T>(
+        &mut self,
+        budget: Budget,
+        call: Option<Call<'_>>,
+        enter: impl FnOnce(&mut Store<Host>) -> wasmtime::Result<T>,
+    ) -> Result<T, Fault> {
+        let store = &mut self.store;
+        store.data_mut().call = CallState {
+            now: call.map(|call| call.now).unwrap_or_default(),
+            records: call.map(|call| call.records.clone()),
+            import_units: budget.import_units,
+            ..CallState::default()
+        };
+        store.set_hostcall_fuel(budget.output_bytes);
+        if let Some(backstop) = self.backstop {
+            // The first tick may come at once.
+            store.set_epoch_deadline(backstop.div_duration_f64(TICK).ceil() as u64 + 1);
+        }
+        let result = store.set_fuel(budget.fuel).and_then(|()| enter(store));
+        // Letting go of the records spares the engine a copy of them.
+        let last_error = std::mem::take(&mut store.data_mut().call).last_error;
+        result.map_err(|error| self.diagnose(&error, budget, last_error))
+    }
+
+    fn diagnose(
+        &self,
+        error: &wasmtime::Error,
+        budget: Budget,
+        last_error: Option<String>,
+    ) -> Fault {
+        let cause = error.root_cause().to_string();
+        let (kind, reason) = match (error.downcast_ref::<Fault>(), error.downcast_ref::<Trap>()) {
+            (Some(fault), _) => (fault.kind, fault.reason.clone()),
+            (_, Some(Trap::OutOfFuel)) => (
+                FaultKind::Fuel,
+                format!(
+                    "it ran out of fuel after {} units in one call, as an endless loop would",
+                    budget.fuel
+                ),
+            ),
+            (_, Some(Trap::Interrupt)) => (
+                FaultKind::Deadline,
+                format!("one call took longer than {:?}", self.backstop.unwrap_or_default()),
+            ),
+            (_, Some(Trap::StackOverflow)) => {
+                (FaultKind::Stack, "its stack overflowed, as endless recursion would".into())
+            }
+            // wasmtime's type for this error is private.
+            _ if cause.starts_with("too much data") => (
+                FaultKind::Output,
+                format!(
+                    "its answer was too large: one call may pass {} MiB",
+                    budget.output_bytes >> 20
+                ),
+            ),
+            _ => {
+                let message =
+                    last_error.unwrap_or_else(|| one_line(&cause, limits::LOG_LINE_CHARS));
+                (FaultKind::Trap, format!("it trapped: {message}"))
+            }
+        };
+        let frames = error.downcast_ref::<WasmBacktrace>().map_or(&[][..], WasmBacktrace::frames);
+        Fault { kind, reason, backtrace: frames.iter().map(frame_name).collect() }
+    }
+}
+
+fn frame_name(frame: &wasmtime::FrameInfo) -> String {
+    match frame.func_name() {
+        Some(name) => {
+            one_line(&format!("{:#}", rustc_demangle::demangle(name)), limits::REASON_CHARS)
+        }
+        None => format!("function {}", frame.func_index()),
+    }
+}

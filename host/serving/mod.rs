@@ -1,0 +1,20 @@
+//! Inference serving: one synchronous [`Core`], and the drivers that feed it.
+
+mod core;
+mod decisions;
+mod latencies;
+mod model;
+mod policy;
+
+pub use decisions::{Event, Order, Orders, Placement, Plan, Selection, Share};
+pub use latencies::{Latencies, Profiles, TargetTooTight, check_target};
+pub use model::{
+    Availability, Device, DeviceClass, DeviceId, Group, GroupId, Load, Model, ModelId,
+    ReplicaState, Request, RequestId, Stream, StreamId,
+};
+pub use policy::{Call, Instance, Policy};
+
+pub use self::core::{
+    Batch, BatchId, Berth, Briefing, Core, Counters, DropReason, Effect, Line, Part, Pool, Refusal,
+    Submission, Understudy, Unknown,
+};

@@ -1,0 +1,94 @@
+//! Nexus (Shen et al., SOSP 2019): batch-aware planning, and dispatch by deadline.
+//!
+//! Each epoch the [`splitting`] divides queries' targets among their stages, streams are pooled into
+//! [`sessions`], and the [`planner`] gives those devices by squishy bin [`packing`]. In between, the
+//! [`dispatcher`] gives each idle device a batch from one [`lane`].
+
+mod config;
+mod dispatcher;
+mod lane;
+mod packing;
+mod planner;
+mod sessions;
+mod splitting;
+#[cfg(test)]
+mod vectors;
+
+use std::collections::BTreeMap;
+
+use config::Config;
+use dispatcher::Dispatcher;
+use hotberth_sdk::serving::{Plan, Pool, Round, ServingPolicy, Stream, StreamId};
+use hotberth_sdk::{Description, Settings, Span, Time};
+use sessions::Session;
+
+/// A demand that has risen by this factor is planned for at once.
+const RISE: f64 = 1.1;
+/// One that has fallen by this factor is, once the plan has stood for a third of an epoch.
+const FALL: f64 = 0.8;
+
+/// See the crate's description.
+pub struct Nexus {
+    config: Config,
+    epoch: Epoch,
+    dispatcher: Dispatcher,
+}
+
+/// The plan in force, and what it was made for.
+#[derive(Default)]
+struct Epoch {
+    began: Time,
+    demands: BTreeMap<StreamId, f64>,
+    sessions: Vec<Session>,
+    plan: Plan,
+}
+
+impl ServingPolicy for Nexus {
+    fn describe() -> Description {
+        let about = env!("CARGO_PKG_DESCRIPTION");
+        Config::declare(Description::new("nexus", env!("CARGO_PKG_VERSION"), about))
+    }
+
+    fn new(settings: &Settings) -> Result<Self, String> {
+        let config = Config::read(settings)?;
+        Ok(Self { config, epoch: Epoch::default(), dispatcher: Dispatcher::default() })
+    }
+
+    fn plan(&mut self, pool: &Pool, is_outdated: bool) -> Option<Plan> {
+        let reason = match is_outdated {
+            true => "the devices or the services have changed".into(),
+            false => self.epoch.reason_to_end(pool, self.config.epoch)?,
+        };
+        let budgets = splitting::budgets(pool, self.config.splits_latency);
+        let sessions = sessions::gather(pool, &budgets, self.config.batches_prefixes);
+        let plan = planner::plan(pool, &self.config, &sessions, &self.epoch.plan);
+        let is_stage = |id| pool.stream(id).is_some_and(|stream| stream.target != budgets[&id]);
+        let stages = budgets.iter().filter(|&(&id, _)| is_stage(id));
+        let plan =
+            Plan { reason, budgets: stages.map(|(&id, &time)| (id, time)).collect(), ..plan };
+        let demands = pool.streams().map(|stream| (stream.id, stream.demand())).collect();
+        self.epoch = Epoch { began: pool.now(), demands, sessions, plan: plan.clone() };
+        Some(plan)
+    }
+
+    fn dispatch(&mut self, round: &mut Round) {
+        let Self { config, epoch, dispatcher } = self;
+        dispatcher.dispatch(round, config, &epoch.sessions, &epoch.plan);
+    }
+}
+
+impl Epoch {
+    fn reason_to_end(&self, pool: &Pool, length: Span) -> Option<String> {
+        let age = pool.now() - self.began;
+        let change = |stream: &Stream| Some(stream.demand() / self.demands.get(&stream.id)?);
+        let moved = |has_moved: fn(f64) -> bool, how| {
+            let stream = pool.streams().find(|stream| change(stream).is_some_and(has_moved))?;
+            Some(format!("the load of {} has {how}", stream.name))
+        };
+        moved(|factor| factor > RISE, "risen")
+            .or_else(|| moved(|factor| factor < FALL, "fallen").filter(|_| age.0 >= length.0 / 3))
+            .or_else(|| (age >= length).then(|| "a new epoch".into()))
+    }
+}
+
+hotberth_sdk::export_serving_policy!(Nexus);

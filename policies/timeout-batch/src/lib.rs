@@ -1,0 +1,120 @@
+//! Dynamic batching as model servers do it: a batch leaves when it is full, or when its oldest
+//! request has waited long enough. Deadlines play no part, and a query's target is split evenly.
+
+mod placement;
+
+use std::collections::BTreeMap;
+
+use hotberth_sdk::serving::{
+    Device, DeviceId, Plan, Pool, Queues, Round, ServingPolicy, Step, Stream, StreamId,
+};
+use hotberth_sdk::{Description, Settings, Span, Time};
+
+/// A stream's demand may move this far from what was planned before the plan is made again.
+const STEADY: std::ops::RangeInclusive<f64> = 0.8..=1.1;
+
+/// See the crate's description.
+pub struct TimeoutBatch {
+    delay: f64,
+    batch_time: f64,
+    headroom: f64,
+    planned_demand: BTreeMap<StreamId, f64>,
+    /// For each stream that is ready on each device.
+    batchers: BTreeMap<(DeviceId, StreamId), Batcher>,
+    queues: Queues,
+}
+
+struct Batcher {
+    full: u32,
+    delay: Span,
+}
+
+impl ServingPolicy for TimeoutBatch {
+    fn describe() -> Description {
+        Description::new("timeout-batch", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+            .parameter("delay", 0.1, "How long a batch waits to fill, as a part of the target")
+            .parameter("batch_time", 0.3, "How long a full batch may take, as a part of the target")
+            .parameter("headroom", 0.5, "How much more load to plan for than there is")
+    }
+
+    fn new(settings: &Settings) -> Result<Self, String> {
+        let within = |name, most: f64| {
+            let value = Some(settings.get(name)?).filter(|value| (0.0..=most).contains(value));
+            value.ok_or(format!("`{name}` must be from 0 to {most}"))
+        };
+        Ok(Self {
+            delay: within("delay", 1.0)?,
+            batch_time: within("batch_time", 1.0)?,
+            headroom: within("headroom", 100.0)?,
+            planned_demand: BTreeMap::new(),
+            batchers: BTreeMap::new(),
+            queues: Queues::default(),
+        })
+    }
+
+    fn plan(&mut self, pool: &Pool, is_outdated: bool) -> Option<Plan> {
+        let is_steady = |stream: &Stream| {
+            let planned = self.planned_demand.get(&stream.id);
+            planned.is_some_and(|planned| STEADY.contains(&(stream.demand() / planned)))
+        };
+        if !is_outdated && pool.streams().all(is_steady) {
+            return None;
+        }
+        self.planned_demand = pool.streams().map(|stream| (stream.id, stream.demand())).collect();
+        let full_batch = |stream: &Stream, device: &Device| self.full_batch(pool, stream, device);
+        Some(placement::in_proportion(pool, self.headroom, full_batch))
+    }
+
+    fn dispatch(&mut self, round: &mut Round) {
+        self.queues.update(round);
+        if round.has_pool_changed() {
+            self.batchers = self.batchers_in(round.pool());
+        }
+        for device in round.idle_devices() {
+            self.serve(round, device);
+        }
+    }
+}
+
+impl TimeoutBatch {
+    fn full_batch(&self, pool: &Pool, stream: &Stream, device: &Device) -> Option<Step> {
+        let table = pool.table(stream, device.kind)?;
+        let limit = part_of(pool.even_budget(stream), self.batch_time);
+        Some(table.largest_within(limit).unwrap_or(table.first()))
+    }
+
+    fn batchers_in(&self, pool: &Pool) -> BTreeMap<(DeviceId, StreamId), Batcher> {
+        let pairs = pool.devices().flat_map(|device| pool.streams().map(move |it| (device, it)));
+        let ready = pairs.filter(|(device, stream)| pool.latency(stream.id, device, 1).is_some());
+        let batchers = ready.filter_map(|(device, stream)| {
+            let full = self.full_batch(pool, stream, device)?.rows;
+            let delay = part_of(pool.even_budget(stream), self.delay);
+            Some(((device.id, stream.id), Batcher { full, delay }))
+        });
+        batchers.collect()
+    }
+
+    /// Of the batches that may leave, the one whose timeout comes first does.
+    fn serve(&mut self, round: &mut Round, device: &Device) {
+        let (pool, now) = (round.pool(), round.now());
+        let leaving = self.queues.iter_mut().filter_map(|(stream, queue)| {
+            let (batcher, oldest) = (self.batchers.get(&(device.id, stream))?, *queue.first()?);
+            let timeout: Time = oldest.arrived + batcher.delay;
+            if queue.rows() < batcher.full && now < timeout {
+                round.wake_at(timeout);
+                return None;
+            }
+            let rows = batcher.full.max(oldest.rows);
+            pool.latency(stream, device, rows).map(|_| (timeout, rows, queue))
+        });
+        if let Some((_, rows, queue)) = leaving.min_by_key(|&(timeout, ..)| timeout) {
+            round.run(device.id, queue.take(rows));
+        }
+    }
+}
+
+fn part_of(span: Span, fraction: f64) -> Span {
+    Span((span.0 as f64 * fraction) as u64)
+}
+
+hotberth_sdk::export_serving_policy!(TimeoutBatch);

@@ -1,0 +1,61 @@
+//! Gives each stream a share of the devices in proportion to its load.
+
+use std::collections::BTreeMap;
+
+use hotberth_sdk::serving::{Device, DeviceId, Plan, Pool, Share, Step, Stream};
+
+/// A smaller part of a device is rounding error.
+const NEGLIGIBLE: f64 = 1e-6;
+
+struct Claim<'a> {
+    stream: &'a Stream,
+    devices: Vec<&'a Device>,
+    /// How many devices it would keep busy with full batches.
+    load: f64,
+}
+
+/// Uses as many devices as the load needs, with headroom, and loads them all alike.
+pub fn in_proportion(
+    pool: &Pool,
+    headroom: f64,
+    full_batch: impl Fn(&Stream, &Device) -> Option<Step>,
+) -> Plan {
+    let claims = pool.streams().filter_map(|stream| {
+        let devices = pool.devices_for(stream);
+        let load = stream.demand() / full_batch(stream, devices.first()?)?.throughput();
+        Some(Claim { stream, devices, load })
+    });
+    let claims: Vec<_> = claims.collect();
+    let mut plan = Plan::new("devices in proportion to load");
+    let mut used: BTreeMap<DeviceId, f64> = BTreeMap::new();
+    for Claim { stream, devices, load } in &claims {
+        let rivals = claims.iter().filter(|rival| rival.devices[0].class == devices[0].class);
+        let total: f64 = rivals.map(|rival| rival.load).sum();
+        let share = load / total * (total * (1.0 + headroom)).ceil().min(devices.len() as f64);
+
+        // It stays where it is loaded, and otherwise fills up devices that are in use.
+        let mut devices = devices.clone();
+        devices.sort_by_key(|device| {
+            (!device.replicas.contains_key(&stream.model), !used.contains_key(&device.id))
+        });
+        let mut place = |device: &Device, part: f64| {
+            let batch = full_batch(stream, device).map_or(1, |step| step.rows);
+            let rate = stream.demand() * part / share;
+            plan.add(pool, device, Share { stream: stream.id, batch, rate })
+        };
+        let (mut left, mut is_placed) = (share, false);
+        for device in &devices {
+            let room = 1.0 - used.get(&device.id).unwrap_or(&0.0);
+            let part = left.min(room);
+            if room > NEGLIGIBLE && (left > NEGLIGIBLE || !is_placed) && place(device, part) {
+                *used.entry(device.id).or_default() += part;
+                (left, is_placed) = (left - part, true);
+            }
+        }
+        // Where memory upset the proportions, it takes any device with room for its model.
+        if !is_placed && !devices.iter().any(|device| place(device, share)) {
+            plan.unplaced.insert(stream.id, stream.demand());
+        }
+    }
+    plan
+}

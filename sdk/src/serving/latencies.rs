@@ -1,0 +1,70 @@
+//! How long batches take.
+
+use crate::Span;
+
+/// How long a batch of up to so many rows takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    /// The batch's size.
+    pub rows: u32,
+    /// Its time on the device.
+    pub latency: Span,
+}
+
+impl Step {
+    /// Rows per second, from batches like this one after another.
+    pub fn throughput(self) -> f64 {
+        f64::from(self.rows) / self.latency.as_secs_f64()
+    }
+}
+
+/// A latency table. A batch of an unlisted size costs as much as the next listed one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Latencies(Vec<Step>);
+
+impl Latencies {
+    /// From steps in order of size, or none if there are none. Any dip is levelled.
+    pub fn new(steps: impl IntoIterator<Item = Step>) -> Option<Self> {
+        let levelled = steps.into_iter().scan(Span(1), |longest, Step { rows, latency }| {
+            *longest = latency.max(*longest);
+            Some(Step { rows, latency: *longest })
+        });
+        Some(Self(levelled.collect())).filter(|table| !table.0.is_empty())
+    }
+
+    /// Never empty. Rows rise, and latencies never fall.
+    pub fn steps(&self) -> &[Step] {
+        &self.0
+    }
+
+    /// The smallest batch.
+    pub fn first(&self) -> Step {
+        self.0[0]
+    }
+
+    /// None if the batch is larger than any listed.
+    pub fn of(&self, rows: u32) -> Option<Span> {
+        self.0.iter().find(|step| rows <= step.rows).map(|step| step.latency)
+    }
+
+    /// The largest batch that takes no longer than `limit`.
+    pub fn largest_within(&self, limit: Span) -> Option<Step> {
+        self.0.iter().copied().rfind(|step| step.latency <= limit)
+    }
+
+    /// The batch with the highest throughput among those that take no longer than `limit`.
+    pub fn best_within(&self, limit: Span) -> Option<Step> {
+        let timely = self.0.iter().copied().filter(|step| step.latency <= limit);
+        timely.max_by(|a, b| a.throughput().total_cmp(&b.throughput()))
+    }
+
+    /// The table of a batch that goes through this model and then through `next`.
+    pub fn then(&self, next: &Self) -> Option<Self> {
+        let mut sizes: Vec<u32> = self.0.iter().chain(&next.0).map(|step| step.rows).collect();
+        sizes.sort_unstable();
+        sizes.dedup();
+        Self::new(sizes.into_iter().filter_map(|rows| {
+            Some(Step { rows, latency: Span(self.of(rows)?.0.saturating_add(next.of(rows)?.0)) })
+        }))
+    }
+}

@@ -1,0 +1,103 @@
+//! Write a policy for inference serving.
+//!
+//! A [`ServingPolicy`] answers two questions: where models are loaded, with a [`Plan`], and which
+//! requests run together, in a [`Round`]. The SDK keeps a mirror of the [`Pool`] from the host's
+//! events. Requests are the policy's to keep, in [`Queues`] or in any [`Queue`] it likes.
+//!
+//! ```
+//! use hotberth_sdk::serving::{Plan, Pool, Queues, Round, ServingPolicy, Share};
+//! use hotberth_sdk::{Description, Settings};
+//!
+//! /// One replica of each stream, and no batching.
+//! #[derive(Default)]
+//! pub struct Singly(Queues);
+//!
+//! impl ServingPolicy for Singly {
+//!     fn describe() -> Description {
+//!         Description::new("singly", "1.0.0", "One request at a time")
+//!     }
+//!
+//!     fn new(_: &Settings) -> Result<Self, String> {
+//!         Ok(Self::default())
+//!     }
+//!
+//!     fn plan(&mut self, pool: &Pool, is_outdated: bool) -> Option<Plan> {
+//!         let mut plan = is_outdated.then(|| Plan::new("the first device with room"))?;
+//!         for stream in pool.streams() {
+//!             let share = Share { stream: stream.id, batch: 1, rate: stream.demand() };
+//!             pool.devices_for(stream).iter().any(|device| plan.add(pool, device, share));
+//!         }
+//!         Some(plan)
+//!     }
+//!
+//!     fn dispatch(&mut self, round: &mut Round) {
+//!         self.0.update(round);
+//!         let pool = round.pool();
+//!         for device in round.idle_devices() {
+//!             let next = self.0.iter_mut().find_map(|(stream, queue)| {
+//!                 let rows = queue.first()?.rows;
+//!                 pool.latency(stream, device, rows).and_then(|_| queue.pop())
+//!             });
+//!             round.run(device.id, next);
+//!         }
+//!     }
+//! }
+//!
+//! hotberth_sdk::export_serving_policy!(Singly);
+//! ```
+
+mod convert;
+mod latencies;
+mod plan;
+mod pool;
+mod queue;
+mod round;
+mod stream;
+
+#[doc(hidden)]
+pub mod guest;
+
+pub use guest::wit::pool::{Availability, DeviceClass, ReplicaState};
+pub use latencies::{Latencies, Step};
+pub use plan::{Placement, Plan, Share};
+pub use pool::{Device, DeviceId, Kind, Pool};
+pub use queue::{Queue, Queues, Request, RequestId};
+pub use round::Round;
+pub use stream::{Group, GroupId, Load, Model, ModelId, Profiles, Stream, StreamId};
+
+use crate::{Description, Settings};
+
+/// A serving policy.
+///
+/// The host may drop an instance at any moment and start another, which learns the pool and the
+/// waiting requests like any other change. An invalid answer ejects the policy.
+pub trait ServingPolicy: Sized + 'static {
+    /// Its name, version and parameters.
+    fn describe() -> Description;
+
+    /// Makes an instance, or says what is wrong with the settings.
+    fn new(settings: &Settings) -> Result<Self, String>;
+
+    /// Gives a new plan, or none to keep the last. Called once a second, and on changes.
+    ///
+    /// The last plan `is_outdated` if this instance has none in force, or if more has changed than
+    /// loads and what that plan brought about.
+    fn plan(&mut self, pool: &Pool, is_outdated: bool) -> Option<Plan>;
+
+    /// Starts batches and drops requests. Called after each `plan`, and whenever a batch could start.
+    fn dispatch(&mut self, round: &mut Round);
+}
+
+/// Makes a [`ServingPolicy`] the one that this crate's component exports.
+#[macro_export]
+macro_rules! export_serving_policy {
+    ($policy:ty) => {
+        #[cfg(target_arch = "wasm32")]
+        const _: () = {
+            use $crate::serving::guest::{Guest, bindings};
+            type Exported = Guest<$policy>;
+    $crate::guest::plugin::export!(Exported with_types_in $crate::guest::plugin);
+    bindings::export!(Exported with_types_in bindings);
+        };
+    };
+}

@@ -1,0 +1,77 @@
+//! Where models should be loaded.
+
+use std::collections::BTreeMap;
+
+use super::{Device, DeviceId, Pool, StreamId};
+use crate::Span;
+
+/// Replaces the previous plan. Devices that it leaves out go back to training.
+///
+/// The host loads a model's new replicas before it unloads the old, where memory allows.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    /// What each device is for.
+    pub placements: BTreeMap<DeviceId, Placement>,
+    /// For people: the part of its query's target that each stage gets.
+    pub budgets: BTreeMap<StreamId, Span>,
+    /// For people: rows per second for which there is no room.
+    pub unplaced: BTreeMap<StreamId, f64>,
+    /// For people; cut at 200 characters.
+    pub reason: String,
+}
+
+/// What one device is for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Placement {
+    /// The time in which it is planned to run one batch of each share.
+    pub cycle: Option<Span>,
+    /// At most one for each stream.
+    pub shares: Vec<Share>,
+}
+
+/// A stream's place on a device. The host loads its models, and only shows the numbers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share {
+    /// Whose it is.
+    pub stream: StreamId,
+    /// The rows of a planned batch.
+    pub batch: u32,
+    /// The rows per second planned for it here; 0 if it is only here to take what spills over.
+    pub rate: f64,
+}
+
+impl Plan {
+    /// A plan that uses no device yet.
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), ..Self::default() }
+    }
+
+    /// Adds the share if the host would accept it there, and says whether it did.
+    pub fn add(&mut self, pool: &Pool, device: &Device, share: Share) -> bool {
+        let residents = || self.shares_on(device.id).iter().map(|resident| resident.stream);
+        let is_valid = pool.stream(share.stream).is_some_and(|stream| pool.suits(stream, device))
+            && residents().all(|resident| resident != share.stream)
+            && pool.fit_together(residents().chain([share.stream]), device);
+        if is_valid {
+            self.placements.entry(device.id).or_default().shares.push(share);
+        }
+        is_valid
+    }
+
+    /// Empty if the plan leaves the device out.
+    pub fn shares_on(&self, device: DeviceId) -> &[Share] {
+        self.placements.get(&device).map_or(&[], |placement| &placement.shares)
+    }
+
+    /// A stream's place on one device.
+    pub fn share(&self, stream: StreamId, device: DeviceId) -> Option<&Share> {
+        self.shares_on(device).iter().find(|share| share.stream == stream)
+    }
+
+    /// A stream's places.
+    pub fn shares_of(&self, stream: StreamId) -> impl Iterator<Item = (DeviceId, &Share)> {
+        self.placements
+            .keys()
+            .filter_map(move |&device| Some((device, self.share(stream, device)?)))
+    }
+}

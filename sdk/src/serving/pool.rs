@@ -1,0 +1,166 @@
+//! The mirror of the host's devices, models and streams.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::convert::Kinds;
+use super::{
+    Availability, DeviceClass, Group, GroupId, Latencies, Model, ModelId, ReplicaState, Stream,
+    StreamId,
+};
+use crate::{Attributes, Mib, Span, Time};
+
+/// Names a [`Device`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct DeviceId(pub u32);
+
+/// Devices of one kind are equally fast. [`Pool::kind_name`] names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Kind(pub(super) usize);
+
+/// Something that runs one batch at a time.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// Its id.
+    pub id: DeviceId,
+    /// For people.
+    pub name: String,
+    /// Which profiles apply.
+    pub kind: Kind,
+    /// A GPU, or one core.
+    pub class: DeviceClass,
+    /// None where memory is no constraint.
+    pub memory: Option<Mib>,
+    /// Who has it. The cases are in order, from the easiest to use.
+    pub availability: Availability,
+    /// What is on it.
+    pub replicas: BTreeMap<ModelId, ReplicaState>,
+    /// Facts that have no field of their own.
+    pub attributes: Attributes,
+}
+
+impl Device {
+    /// Whether a batch may use the model here.
+    pub fn serves(&self, model: ModelId) -> bool {
+        self.replicas.get(&model).is_some_and(|&state| state != ReplicaState::Loading)
+    }
+}
+
+/// Everything that is served, and everything that it could be served on.
+#[derive(Debug, Default)]
+pub struct Pool {
+    pub(super) now: Time,
+    pub(super) kinds: Kinds,
+    pub(super) devices: BTreeMap<DeviceId, Device>,
+    pub(super) models: BTreeMap<ModelId, Model>,
+    pub(super) groups: BTreeMap<GroupId, Group>,
+    pub(super) streams: BTreeMap<StreamId, Stream>,
+}
+
+impl Pool {
+    /// The time of this call.
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    /// In order of id.
+    pub fn devices(&self) -> impl Iterator<Item = &Device> + Clone {
+        self.devices.values()
+    }
+
+    /// In order of id.
+    pub fn streams(&self) -> impl Iterator<Item = &Stream> + Clone {
+        self.streams.values()
+    }
+
+    /// None once it has been removed.
+    pub fn device(&self, id: DeviceId) -> Option<&Device> {
+        self.devices.get(&id)
+    }
+
+    /// None once it has been removed.
+    pub fn model(&self, id: ModelId) -> Option<&Model> {
+        self.models.get(&id)
+    }
+
+    /// None once it has been removed.
+    pub fn stream(&self, id: StreamId) -> Option<&Stream> {
+        self.streams.get(&id)
+    }
+
+    /// The layers that it shares with other streams.
+    pub fn group_of(&self, stream: &Stream) -> Option<&Group> {
+        self.groups.get(&stream.group?)
+    }
+
+    /// As the host calls it, such as `NVIDIA H100 80GB HBM3`.
+    pub fn kind_name(&self, kind: Kind) -> &str {
+        &self.kinds.0[kind.0]
+    }
+
+    /// The stages of its query that take its results.
+    pub fn children(&self, stream: StreamId) -> impl Iterator<Item = &Stream> {
+        self.streams().filter(move |child| child.parent == Some(stream))
+    }
+
+    /// Its part of its query's target, were that split evenly over the query's longest chain.
+    pub fn even_budget(&self, stream: &Stream) -> Span {
+        let lineage = std::iter::successors(Some(stream), |stage| self.stream(stage.parent?));
+        Span(stream.target.0 / self.longest_chain(lineage.last().unwrap_or(stream)))
+    }
+
+    fn longest_chain(&self, from: &Stream) -> u64 {
+        1 + self.children(from.id).map(|child| self.longest_chain(child)).max().unwrap_or(0)
+    }
+
+    /// What a batch of the stream needs on its device: its group's model, and its own.
+    pub fn models_of(&self, stream: &Stream) -> impl Iterator<Item = ModelId> + use<> {
+        self.group_of(stream).map(|group| group.model).into_iter().chain([stream.model])
+    }
+
+    /// Whether the device could hold these streams' models together, and nothing else.
+    pub fn fit_together(&self, streams: impl IntoIterator<Item = StreamId>, on: &Device) -> bool {
+        on.memory.is_none_or(|memory| {
+            let streams = streams.into_iter().filter_map(|id| self.stream(id));
+            let models: BTreeSet<_> = streams.flat_map(|stream| self.models_of(stream)).collect();
+            let sizes = models.into_iter().filter_map(|id| self.model(id)).map(|it| it.memory.0);
+            sizes.fold(0, u64::saturating_add) <= memory.0
+        })
+    }
+
+    /// For batches of this stream alone, shared layers included. None if it cannot run on the kind.
+    pub fn table(&self, stream: &Stream, kind: Kind) -> Option<Latencies> {
+        let own = stream.profiles.on(kind)?;
+        match self.group_of(stream) {
+            Some(group) => group.profiles.on(kind)?.then(own),
+            None => Some(own.clone()),
+        }
+    }
+
+    /// How long a batch of this stream alone would take. None if the device cannot run it: a model
+    /// is not ready there, or no profile covers the batch.
+    pub fn latency(&self, stream: StreamId, device: &Device, rows: u32) -> Option<Span> {
+        let stream = self.stream(stream)?;
+        self.models_of(stream).all(|model| device.serves(model)).then_some(())?;
+        let own = stream.profiles.on(device.kind)?.of(rows)?;
+        let Some(group) = self.group_of(stream) else { return Some(own) };
+        Some(Span(own.0.saturating_add(group.profiles.on(device.kind)?.of(rows)?.0)))
+    }
+
+    /// Whether a plan may put the stream on the device, were that empty.
+    pub fn suits(&self, stream: &Stream, device: &Device) -> bool {
+        device.availability != Availability::Unusable
+            && stream.profiles.on(device.kind).is_some()
+            && self.group_of(stream).is_none_or(|group| group.profiles.on(device.kind).is_some())
+            && self.fit_together([stream.id], device)
+    }
+
+    /// The GPUs that suit the stream or, if there are none, the cores. Those that serving holds
+    /// come first, then free ones.
+    pub fn devices_for(&self, stream: &Stream) -> Vec<&Device> {
+        let mut devices: Vec<_> = self.devices().filter(|it| self.suits(stream, it)).collect();
+        let best = devices.iter().map(|device| device.class).min();
+        devices.retain(|device| Some(device.class) == best);
+        devices.sort_by_key(|device| device.availability);
+        devices
+    }
+}

@@ -1,0 +1,111 @@
+//! Requests, and queues to keep them in.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::{Round, StreamId};
+use crate::Time;
+
+/// Grows with each submission, so it breaks ties in arrival order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u64);
+
+/// A request, without its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// Its id.
+    pub id: RequestId,
+    /// What it can be batched with.
+    pub stream: StreamId,
+    /// Its size along dimension 0; at least 1. It is never split.
+    pub rows: u32,
+    /// When the host got it.
+    pub arrived: Time,
+    /// When its query arrived. For any other request, `arrived` again.
+    pub began: Time,
+    /// It is on time if its batch, or its query's last, ends by then.
+    pub deadline: Time,
+}
+
+/// Requests in order of deadline, of one stream or of several.
+#[derive(Clone, Debug, Default)]
+pub struct Queue {
+    requests: VecDeque<Request>,
+    rows: u64,
+}
+
+impl Queue {
+    /// The most urgent.
+    pub fn first(&self) -> Option<&Request> {
+        self.requests.front()
+    }
+
+    /// Of all its requests together.
+    pub fn rows(&self) -> u32 {
+        self.rows.try_into().unwrap_or(u32::MAX)
+    }
+
+    /// It is quickest for a request that is due after all the others.
+    pub fn push(&mut self, request: Request) {
+        let is_ahead =
+            |other: &Request| (other.deadline, other.id) < (request.deadline, request.id);
+        if self.requests.back().is_none_or(is_ahead) {
+            self.requests.push_back(request);
+        } else {
+            self.requests.insert(self.requests.partition_point(is_ahead), request);
+        }
+        self.rows += u64::from(request.rows);
+    }
+
+    /// Takes the most urgent.
+    pub fn pop(&mut self) -> Option<Request> {
+        self.requests.pop_front().inspect(|request| self.rows -= u64::from(request.rows))
+    }
+
+    /// Takes the most urgent requests that have at most so many rows together.
+    pub fn take(&mut self, mut rows: u32) -> impl Iterator<Item = Request> {
+        std::iter::from_fn(move || {
+            rows = rows.checked_sub(self.first()?.rows)?;
+            self.pop()
+        })
+    }
+
+    /// Forgets the requests that the host has taken away. Call it in every round.
+    pub fn forget_departures(&mut self, round: &Round) {
+        let departures = round.departures();
+        if !departures.is_empty() {
+            self.requests.retain(|request| departures.binary_search(&request.id).is_err());
+            self.rows = self.requests.iter().map(|request| u64::from(request.rows)).sum();
+        }
+    }
+}
+
+impl IntoIterator for Queue {
+    type Item = Request;
+    type IntoIter = std::collections::vec_deque::IntoIter<Request>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.requests.into_iter()
+    }
+}
+
+/// One queue for each stream.
+#[derive(Clone, Debug, Default)]
+pub struct Queues(BTreeMap<StreamId, Queue>);
+
+impl Queues {
+    /// Takes in the arrivals and forgets the departures. Call it in every round.
+    pub fn update(&mut self, round: &Round) {
+        if round.has_pool_changed() {
+            self.0.retain(|&stream, _| round.pool().stream(stream).is_some());
+        }
+        self.0.values_mut().for_each(|queue| queue.forget_departures(round));
+        for &request in round.arrivals() {
+            self.0.entry(request.stream).or_default().push(request);
+        }
+    }
+
+    /// Those that are not empty, in order of stream.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (StreamId, &mut Queue)> {
+        self.0.iter_mut().filter(|(_, queue)| queue.rows > 0).map(|(&id, queue)| (id, queue))
+    }
+}

@@ -1,0 +1,106 @@
+//! One call of `dispatch`: what is new, and the orders given so far.
+
+use super::guest::wit::serving_decisions::{Batch, Orders, Part};
+use super::{Device, DeviceId, Pool, Request, RequestId};
+use crate::Time;
+
+/// What has happened since the last round.
+#[derive(Default)]
+pub(super) struct News {
+    pub arrivals: Vec<Request>,
+    pub departures: Vec<RequestId>,
+    pub has_pool_changed: bool,
+}
+
+impl News {
+    /// A policy never hears of a request that came and went between two rounds.
+    pub fn settle(&mut self) {
+        if !self.departures.is_empty() {
+            self.departures.sort_unstable();
+            self.arrivals.retain(|request| self.departures.binary_search(&request.id).is_err());
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.arrivals.clear();
+        self.departures.clear();
+        self.has_pool_changed = false;
+    }
+}
+
+/// A chance to start batches and to drop requests.
+pub struct Round<'a> {
+    pool: &'a Pool,
+    news: &'a News,
+    idle: &'a mut Vec<DeviceId>,
+    orders: Orders,
+}
+
+impl<'a> Round<'a> {
+    pub(super) fn new(pool: &'a Pool, news: &'a News, idle: &'a mut Vec<DeviceId>) -> Self {
+        let orders = Orders { batches: Vec::new(), drops: Vec::new(), wake_at: None };
+        Self { pool, news, idle, orders }
+    }
+
+    pub(super) fn finish(self) -> Orders {
+        self.orders
+    }
+
+    /// The time of this call.
+    pub fn now(&self) -> Time {
+        self.pool.now()
+    }
+
+    /// The devices, models and streams.
+    pub fn pool(&self) -> &'a Pool {
+        self.pool
+    }
+
+    /// Whether anything in the pool differs from the last round, a replica or a load included.
+    pub fn has_pool_changed(&self) -> bool {
+        self.news.has_pool_changed
+    }
+
+    /// The requests that were queued since the last round. Each is told only once.
+    pub fn arrivals(&self) -> &'a [Request] {
+        &self.news.arrivals
+    }
+
+    /// In order: the requests that expired or were withdrawn, and must not be named again.
+    pub fn departures(&self) -> &'a [RequestId] {
+        &self.news.departures
+    }
+
+    /// The devices that serving holds and that have no batch yet, in order of id.
+    pub fn idle_devices(&self) -> impl Iterator<Item = &'a Device> + use<'a> {
+        let pool = self.pool;
+        self.idle.clone().into_iter().filter_map(|id| pool.device(id))
+    }
+
+    /// Starts a batch of one stream, or of one group's streams. Without requests it does nothing.
+    pub fn run(&mut self, device: DeviceId, requests: impl IntoIterator<Item = Request>) {
+        let mut parts = Vec::new();
+        requests.into_iter().for_each(|request| add(&mut parts, request));
+        if !parts.is_empty() {
+            self.idle.retain(|&idle| idle != device);
+            self.orders.batches.push(Batch { device: device.0, parts });
+        }
+    }
+
+    /// Gives up on a request. Its client gets an error at once.
+    pub fn shed(&mut self, request: Request) {
+        add(&mut self.orders.drops, request);
+    }
+
+    /// Asks for another round. The earliest time counts, and only until the next round.
+    pub fn wake_at(&mut self, time: Time) {
+        self.orders.wake_at = Some(self.orders.wake_at.map_or(time.0, |asked| asked.min(time.0)));
+    }
+}
+
+fn add(parts: &mut Vec<Part>, request: Request) {
+    match parts.iter_mut().find(|part| part.stream == request.stream.0) {
+        Some(part) => part.requests.push(request.id.0),
+        None => parts.push(Part { stream: request.stream.0, requests: vec![request.id.0] }),
+    }
+}

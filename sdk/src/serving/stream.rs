@@ -1,0 +1,100 @@
+//! What is served: models, prefix groups and streams of requests.
+
+use super::{Kind, Latencies};
+use crate::{Attributes, Mib, Span};
+
+/// A new or silent stream is planned for this many rows per second, so that it has a replica.
+const LEAST_DEMAND: f64 = 0.1;
+
+/// Names a [`Model`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ModelId(pub u32);
+
+/// Names a [`Group`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct GroupId(pub u32);
+
+/// Names a [`Stream`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StreamId(pub u32);
+
+/// What is loaded on a device. A loaded copy is a replica.
+#[derive(Clone, Debug)]
+pub struct Model {
+    /// Its id.
+    pub id: ModelId,
+    /// For people.
+    pub name: String,
+    /// What each replica takes.
+    pub memory: Mib,
+    /// How long a replica is expected to load.
+    pub load_time: Span,
+    /// Facts that have no field of their own.
+    pub attributes: Attributes,
+}
+
+/// A latency table for each kind of device on which something can run.
+#[derive(Clone, Debug)]
+pub struct Profiles(pub(super) Vec<(Kind, Latencies)>);
+
+impl Profiles {
+    /// None if it cannot run there.
+    pub fn on(&self, kind: Kind) -> Option<&Latencies> {
+        self.0.iter().find(|(known, _)| *known == kind).map(|(_, table)| table)
+    }
+}
+
+/// Early layers that several streams share. A batch may pool those streams, and then takes the
+/// group's latency for all its rows, plus each stream's latency for its own.
+#[derive(Clone, Debug)]
+pub struct Group {
+    /// Its id.
+    pub id: GroupId,
+    /// The shared layers.
+    pub model: ModelId,
+    /// Of the shared layers.
+    pub profiles: Profiles,
+}
+
+/// Requests that can be batched together.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    /// Its id.
+    pub id: StreamId,
+    /// For people.
+    pub name: String,
+    /// Other streams may use it too.
+    pub model: ModelId,
+    /// If it has one, `model` and `profiles` are only the layers after the shared ones.
+    pub group: Option<GroupId>,
+    /// For a later stage of a query: the stage whose results become its requests.
+    pub parent: Option<StreamId>,
+    /// The time allowed for a request or, for a stage, for the whole query.
+    pub target: Span,
+    /// The host corrects them from the batches that it measures.
+    pub profiles: Profiles,
+    /// What the host has measured.
+    pub load: Load,
+    /// Facts that have no field of their own.
+    pub attributes: Attributes,
+}
+
+impl Stream {
+    /// The rows per second to plan for, which is never 0. It follows a rise at once, as far as
+    /// chance cannot explain it, and a fall slowly.
+    pub fn demand(&self) -> f64 {
+        let surge = self.load.recent_rate.map(|rate| rate - 2.0 * rate.sqrt());
+        self.load.rate.into_iter().chain(surge).fold(LEAST_DEMAND, f64::max)
+    }
+}
+
+/// What the host has measured of a stream, whichever policy was active.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Load {
+    /// Rows offered per second, smoothed over about ten seconds.
+    pub rate: Option<f64>,
+    /// The same over the last second alone.
+    pub recent_rate: Option<f64>,
+    /// Requests that were late, dropped or refused in that second.
+    pub recent_misses: u32,
+}

@@ -1,0 +1,1 @@
+//! The serving core and its simulator.

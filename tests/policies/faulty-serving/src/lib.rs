@@ -1,0 +1,108 @@
+//! Serves one request at a time until the time given as `from`, then commits the fault it was set to.
+
+use std::hint::black_box;
+
+use hotberth_sdk::serving::{
+    DeviceId, Placement, Plan, Pool, Queues, Request, RequestId, Round, ServingPolicy, Share,
+};
+use hotberth_sdk::{Description, Settings, Span, Time};
+
+const FAULTS: &[&str] = &[
+    "none",
+    "trap",
+    "loop",
+    "eat-memory",
+    "huge-answer",
+    "unknown-request",
+    "request-twice",
+    "unknown-device",
+    "busy-device",
+    "unloaded-model",
+    "mixed-batch",
+    "oversized-batch",
+    "never-dispatch",
+    "shed-all",
+    "trap-in-plan",
+    "overfill",
+    "never-place",
+];
+
+/// See the crate's description.
+pub struct Faulty {
+    fault: String,
+    from: Time,
+    queues: Queues,
+}
+
+impl ServingPolicy for Faulty {
+    fn describe() -> Description {
+        Description::new("faulty-serving", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+            .choice("fault", FAULTS, "What goes wrong")
+            .parameter("from", Span(0), "When it starts to")
+    }
+
+    fn new(settings: &Settings) -> Result<Self, String> {
+        let from = Time(0) + settings.get("from")?;
+        Ok(Self { fault: settings.get("fault")?, from, queues: Queues::default() })
+    }
+
+    fn plan(&mut self, pool: &Pool, _: bool) -> Option<Plan> {
+        let mut plan = Plan::new("a device for each stream");
+        let shares = pool.streams().map(|stream| Share { stream: stream.id, batch: 1, rate: 0.0 });
+        match self.fault_at(pool.now()) {
+            "trap-in-plan" => panic!("there is no plan"),
+            "overfill" => {
+                let placement = Placement { cycle: None, shares: shares.collect() };
+                plan.placements.insert(pool.devices().next()?.id, placement);
+            }
+            "never-place" => {}
+            _ => shares.zip(pool.devices()).for_each(|(it, device)| _ = plan.add(pool, device, it)),
+        }
+        Some(plan)
+    }
+
+    fn dispatch(&mut self, round: &mut Round) {
+        self.queues.update(round);
+        let (pool, fault) = (round.pool(), self.fault_at(round.now()).to_owned());
+        for device in round.idle_devices() {
+            let mut queues: Vec<_> = self.queues.iter_mut().collect();
+            let is_here = |stream| pool.latency(stream, device, 1).is_some();
+            queues.sort_by_key(|&(stream, _)| !is_here(stream));
+            let [(stream, queue), others @ ..] = &mut queues[..] else { break };
+            let Some(&first) = queue.first().filter(|_| is_here(*stream)) else { continue };
+            let other = others.first().and_then(|(_, queue)| queue.first().copied());
+            match fault.as_str() {
+                "trap" => panic!("the time has come"),
+                "loop" => loop {
+                    black_box(());
+                },
+                "eat-memory" => loop {
+                    black_box(Vec::<u8>::with_capacity(32 << 20).leak());
+                },
+                "huge-answer" => round.run(device.id, std::iter::repeat_n(first, 300_000)),
+                "unknown-request" => {
+                    round.run(device.id, [first, Request { id: RequestId(u64::MAX), ..first }]);
+                }
+                "request-twice" => round.run(device.id, [first, first]),
+                "unknown-device" => round.run(DeviceId(u32::MAX), [first]),
+                "busy-device" => (0..2).for_each(|_| round.run(device.id, [first])),
+                "unloaded-model" => round.run(device.id, other),
+                "mixed-batch" => round.run(device.id, other.into_iter().flat_map(|it| [first, it])),
+                "oversized-batch" if pool.latency(*stream, device, queue.rows()).is_none() => {
+                    round.run(device.id, queue.take(u32::MAX));
+                }
+                "oversized-batch" | "never-dispatch" => {}
+                "shed-all" => queue.take(u32::MAX).for_each(|request| round.shed(request)),
+                _ => round.run(device.id, queue.pop()),
+            }
+        }
+    }
+}
+
+impl Faulty {
+    fn fault_at(&self, now: Time) -> &str {
+        if now >= self.from { &self.fault } else { "none" }
+    }
+}
+
+hotberth_sdk::export_serving_policy!(Faulty);
