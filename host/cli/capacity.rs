@@ -1,8 +1,201 @@
 //! `hotberth capacity`
 
-#[derive(clap::Args)]
-pub struct Options {}
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-pub fn run(_: &Options) -> anyhow::Result<()> {
-    anyhow::bail!("the serving simulator is not built in")
+use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
+use serde::Serialize;
+
+use super::output::{self, Format, fields, or_dash};
+use crate::model::{Mib, Span};
+use crate::sandbox::{self, Sandbox, Setting, Source};
+use crate::serving::sim::{self, Outcome, Recording, Report, RequestLog, Shape, Trial, Workload};
+use crate::serving::{Policy, Services};
+use crate::text::table;
+
+/// A shorter run says little about the worst hundredth of the requests.
+const SHORTEST_SEARCH: Span = Span::from_secs(20);
+/// Long enough for several epochs, and for replicas to follow the load.
+const VARYING_DURATION: Span = Span::from_secs(600);
+
+#[derive(Args)]
+pub struct Options {
+    /// The services, as TOML
+    #[arg(long, value_name = "FILE")]
+    services: PathBuf,
+    /// How many GPUs serving may use
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000))]
+    gpus: u32,
+    /// The memory of each [default: no limit]
+    #[arg(long, value_name = "SIZE")]
+    gpu_memory: Option<Mib>,
+    /// A bundled name, or the path of a .wasm file
+    #[arg(long, default_value = "nexus")]
+    policy: String,
+    /// A parameter for the policy
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    settings: Vec<Setting>,
+    /// Report on this multiple of the file's rates, instead of searching for the largest
+    #[arg(long, value_name = "X", value_parser = positive)]
+    scale: Option<f64>,
+    /// How the rates change over time
+    #[arg(long, value_name = "SHAPE", default_value = "steady")]
+    load: Shape,
+    /// Replay the gaps between the times in this CSV file, at each service's rate [default: Poisson]
+    #[arg(long, value_name = "FILE")]
+    arrivals: Option<PathBuf>,
+    /// For how long requests arrive [default: 30s or ten targets; at least 10m if the load changes]
+    #[arg(long, value_name = "T")]
+    duration: Option<Span>,
+    /// For the arrivals
+    #[arg(long, default_value = "1")]
+    seed: u64,
+    /// Write every request of the reported run to this CSV file
+    #[arg(long, value_name = "FILE")]
+    requests_out: Option<PathBuf>,
+    #[command(flatten)]
+    output: Format,
+}
+
+/// What `capacity --json` prints.
+#[derive(Serialize)]
+struct Capacity {
+    policy: String,
+    gpus: u32,
+    scale: f64,
+    bound_scale: f64,
+    /// Whether `scale` was searched for, and not given.
+    searched: bool,
+    load: Shape,
+    duration_s: Span,
+    seed: u64,
+    #[serde(flatten)]
+    report: Report,
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&it: &f64| it.is_finite() && it > 0.0).ok_or("give a number above 0")
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    output::log_to_stderr(tracing::Level::INFO);
+    let workload = Workload::new(&Services::read(&options.services)?)
+        .with_context(|| options.services.display().to_string())?;
+    let recording = options.arrivals.as_deref().map(Recording::read).transpose()?;
+    let policy = options.policy()?;
+    let trial = Trial {
+        workload: &workload,
+        gpus: options.gpus,
+        gpu_memory: options.gpu_memory,
+        scale: options.scale.unwrap_or(1.0),
+        duration: options.duration(&workload)?,
+        shape: options.load,
+        recording: recording.as_ref(),
+        seed: options.seed,
+    };
+    let requests_out = options.requests_out.as_deref();
+    requests_out.map(|path| options.check_is_no_input(path)).transpose()?;
+
+    let found = options.scale.is_none().then(|| search(trial, &policy)).transpose()?;
+    let (scale, report) =
+        found.map_or((trial.scale, None), |(scale, report)| (scale, Some(report)));
+    let mut log = requests_out.map(|_| RequestLog::default());
+    let report = match report.filter(|_| log.is_none()) {
+        Some(report) => report,
+        None => sim::simulate(Trial { scale, ..trial }, &policy, log.as_mut())?,
+    };
+    if let Some((log, path)) = log.zip(requests_out) {
+        let written = File::create(path).and_then(|file| log.write(&workload, file));
+        written.with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let capacity = Capacity {
+        policy: policy.identity().name.clone(),
+        gpus: options.gpus,
+        scale,
+        bound_scale: sim::bound_scale(&workload, options.gpus),
+        searched: options.scale.is_none(),
+        load: options.load,
+        duration_s: trial.duration,
+        seed: options.seed,
+        report,
+    };
+    options.output.print(&capacity, describe)
+}
+
+fn search(trial: Trial<'_>, policy: &Arc<dyn Policy>) -> Result<(f64, Report)> {
+    sim::find_capacity(trial, policy)?.context(
+        "at no load are 99% of each service's requests on time; add GPUs, or see with --scale which services miss",
+    )
+}
+
+impl Options {
+    fn policy(&self) -> Result<Arc<dyn Policy>> {
+        let cache_dir = crate::paths::code_cache();
+        let sandbox = Sandbox::new(&sandbox::Options { cache_dir, backstop: None })?;
+        let load = || {
+            let bytes = Source::find(&self.policy, &[])?.read()?;
+            sandbox.compile(bytes)?.configure_serving(&self.settings)
+        };
+        load().with_context(|| format!("cannot use policy `{}`", self.policy))
+    }
+
+    fn duration(&self, workload: &Workload) -> Result<Span> {
+        let least = if self.load == Shape::Steady { Span::ZERO } else { VARYING_DURATION };
+        let duration = self.duration.unwrap_or(workload.fair_duration().max(least));
+        let shortest = if self.scale.is_some() { Span::MILLISECOND } else { SHORTEST_SEARCH };
+        ensure!(
+            (shortest..=Span::from_secs(31 * 86_400)).contains(&duration),
+            "--duration must be from {shortest} to 31d, not {duration}"
+        );
+        Ok(duration)
+    }
+
+    fn check_is_no_input(&self, output: &Path) -> Result<()> {
+        let inputs = [&self.services].into_iter().chain(&self.arrivals);
+        let mut inputs = inputs.flat_map(|input| input.canonicalize());
+        let is_input = output.canonicalize().is_ok_and(|output| inputs.any(|it| it == output));
+        ensure!(!is_input, "that would overwrite {}; give another file", output.display());
+        Ok(())
+    }
+}
+
+fn describe(
+    Capacity { policy, gpus, scale, bound_scale, searched, report, .. }: &Capacity,
+) -> String {
+    let of_bound = format!("{:.1}% of the bound of {bound_scale:.3}", 100.0 * scale / bound_scale);
+    let summary = fields([
+        ("simulated policy", Some(policy.clone())),
+        (
+            if *searched { "most load on time" } else { "load" },
+            Some(format!("{scale:.3} times the rates, {of_bound}")),
+        ),
+        ("requests", Some(format!("{}, {:.3}% missed", report.requests, 100.0 * report.missed))),
+        (
+            "GPUs held",
+            Some(format!(
+                "{:.1} on average and {} at most, of {gpus}",
+                report.mean_gpus, report.peak_gpus
+            )),
+        ),
+        ("their utilisation", Some(format!("{:.1}%", 100.0 * report.gpu_utilization))),
+        ("replicas loaded later", Some(report.replicas_loaded.to_string())),
+    ]);
+    let header = ["SERVICE", "ON TIME", "LATE", "DROPPED", "MISSED", "MEAN BATCH", "LARGEST"];
+    format!("{summary}\n\n{}", table(header, report.services.iter().map(row)))
+}
+
+/// A query has a batch size for each stage.
+fn row(outcome: &Outcome) -> [String; 7] {
+    let means = outcome.stages.iter().map(|it| or_dash(it.mean_batch.map(|it| format!("{it:.1}"))));
+    [
+        outcome.name.clone(),
+        outcome.on_time.to_string(),
+        outcome.late.to_string(),
+        outcome.dropped.to_string(),
+        format!("{:.2}%", 100.0 * outcome.missed() as f64 / outcome.requests.max(1) as f64),
+        output::list(means),
+        output::list(outcome.stages.iter().map(|stage| stage.largest_batch)),
+    ]
 }

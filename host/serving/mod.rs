@@ -5,6 +5,8 @@ mod decisions;
 mod latencies;
 mod model;
 mod policy;
+pub mod services;
+pub mod sim;
 
 pub use decisions::{Event, Order, Orders, Placement, Plan, Selection, Share};
 pub use latencies::{Latencies, Profiles, TargetTooTight, check_target};
@@ -13,6 +15,7 @@ pub use model::{
     ReplicaState, Request, RequestId, Stream, StreamId,
 };
 pub use policy::{Call, Instance, Policy};
+pub use services::Services;
 
 pub use self::core::{
     Batch, BatchId, Berth, Briefing, Core, Counters, DropReason, Effect, Line, Part, Pool, Refusal,

@@ -25,7 +25,9 @@ pub struct Dispatcher {
 /// A device's right to take from a lane.
 struct Seat {
     lane: usize,
-    steps: Vec<Step>,
+    table: Latencies,
+    /// The rows of its largest batch.
+    cap: u32,
 }
 
 /// Deficit round robin over lanes.
@@ -74,7 +76,7 @@ impl Dispatcher {
         let Some(seats) = self.seats.get_mut(&device) else { return };
         let now = round.now();
         let mut offers = seats.iter().enumerate().filter_map(|(position, seat)| {
-            let offer = self.lanes[seat.lane].offer(now, &seat.steps)?;
+            let offer = self.lanes[seat.lane].offer(now, &seat.table, seat.cap)?;
             if config.discipline == Discipline::Deferred && offer.ripeness < config.ripe {
                 round.wake_at(offer.ripe_at);
                 return None;
@@ -139,7 +141,7 @@ impl Dispatcher {
         for device in devices {
             let Some(Some(table)) = tables.get(&device.kind) else { continue };
             let cap = table.largest_within(longest).map_or(1, |step| step.rows);
-            self.seats.entry(device.id).or_default().push(Seat::new(lane, table, cap));
+            self.seats.entry(device.id).or_default().push(Seat { lane, table: table.clone(), cap });
         }
         vec![(lane, 1.0)]
     }
@@ -168,7 +170,8 @@ impl Dispatcher {
             let planned = plan.share(stream, device.id).filter(|share| share.rate > 0.0);
             let saturating = table.largest_within(Span(session.budget.0 / 2));
             let batch = planned.map(|it| it.batch).or(saturating.map(|it| it.rows)).unwrap_or(1);
-            let seat = Seat::new(self.lanes.len(), &table, batch);
+            let cap = batch.min(table.largest_within(Span::FOREVER)?.rows);
+            let seat = Seat { lane: self.lanes.len(), table: table.clone(), cap };
             self.seats.entry(device.id).or_default().push(seat);
             let rate = session.demand(pool) * weight / total;
             Some((self.open(config, session, table, rate, batch), weight))
@@ -224,14 +227,6 @@ fn efficient_batch(table: &Latencies, rate: f64, budget: Span, longest: Span, wa
     let mut reachable = table.steps().iter().filter(fills_in_time);
     let best = reachable.clone().map(|step| step.throughput()).fold(0.0, f64::max);
     reachable.find(|step| step.throughput() >= (1.0 - waste) * best).map_or(1, |step| step.rows)
-}
-
-impl Seat {
-    /// With the steps up to the one that holds `rows`.
-    fn new(lane: usize, table: &Latencies, rows: u32) -> Self {
-        let smaller = table.steps().partition_point(|step| step.rows < rows);
-        Self { lane, steps: table.steps().iter().copied().take(smaller + 1).collect() }
-    }
 }
 
 impl Router {

@@ -45,11 +45,12 @@ impl Lane {
         })
     }
 
-    /// `steps` are the batches that the device may run.
-    pub fn offer(&self, now: Time, steps: &[Step]) -> Option<Offer> {
+    /// For a device with this table, whose batches should not be larger than `cap`.
+    pub fn offer(&self, now: Time, table: &Latencies, cap: u32) -> Option<Offer> {
         let (head, queued) = (self.queue.first()?, f64::from(self.queue.rows()));
         let left = self.time_left(now, head);
-        let timely = &steps[..steps.partition_point(|step| step.latency <= left)];
+        let (steps, longest) = (table.steps(), table.of(cap.max(head.rows))?.min(left));
+        let timely = &steps[..steps.partition_point(|step| step.latency <= longest)];
         let (step, throughput) = best(timely, head.rows, |_| queued)?;
 
         let wait = |step: Step| Span(left.0.saturating_sub(self.slack.0 + step.latency.0));

@@ -1,0 +1,84 @@
+//! What a simulation did.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use super::Workload;
+use crate::model::Time;
+use crate::serving::{DeviceId, StreamId};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    /// Over all services. A query counts once.
+    pub requests: u64,
+    /// The part of them that was late or dropped.
+    pub missed: f64,
+    /// How many serving held, on average and at most, while requests arrived.
+    pub mean_gpus: f64,
+    pub peak_gpus: u32,
+    /// The part of the held GPUs' time in which they ran batches.
+    pub gpu_utilization: f64,
+    /// After the start.
+    pub replicas_loaded: u64,
+    pub services: Vec<Outcome>,
+}
+
+/// Of a service or a query. A query fares as the worst of its requests.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Outcome {
+    pub name: String,
+    pub requests: u64,
+    pub on_time: u64,
+    pub late: u64,
+    /// By the policy, on expiry, or because the queue was full.
+    pub dropped: u64,
+    /// Only one for a service.
+    pub stages: Vec<StageReport>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct StageReport {
+    pub name: String,
+    pub batches: u64,
+    /// Of the batches that it was in, other streams' rows included.
+    pub mean_batch: Option<f64>,
+    pub largest_batch: u32,
+}
+
+impl Outcome {
+    pub fn missed(&self) -> u64 {
+        self.late + self.dropped
+    }
+}
+
+/// Every request, and its batch.
+#[derive(Default)]
+pub struct RequestLog(pub(super) Vec<Entry>);
+
+pub(super) struct Entry {
+    pub stream: StreamId,
+    pub arrived: Time,
+    /// Where it ran, from when and until when.
+    pub batch: Option<(DeviceId, Time, Time)>,
+}
+
+impl RequestLog {
+    /// As CSV, in order of arrival.
+    pub fn write(mut self, workload: &Workload, out: impl Write) -> io::Result<()> {
+        self.0.sort_by_key(|entry| entry.arrived);
+        let mut out = io::BufWriter::new(out);
+        let ms = |time: Time| {
+            std::fmt::from_fn(move |f| write!(f, "{}.{:03}", time.0 / 1_000, time.0 % 1_000))
+        };
+        writeln!(out, "service,arrival_ms,gpu,start_ms,end_ms")?;
+        for Entry { stream, arrived, batch } in self.0 {
+            write!(out, "{},{},", workload.flow(stream).stream.name, ms(arrived))?;
+            match batch {
+                Some((gpu, start, end)) => writeln!(out, "{gpu},{},{}", ms(start), ms(end))?,
+                None => writeln!(out, ",,")?,
+            }
+        }
+        out.flush()
+    }
+}

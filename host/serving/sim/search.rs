@@ -1,0 +1,56 @@
+//! The most load that a policy can serve, and the most that any could.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::workload::KIND;
+use super::{Outcome, Report, Trial, Workload, run};
+use crate::serving::Policy;
+
+/// The part of each service's requests that must be on time.
+pub const ON_TIME: f64 = 0.99;
+/// The search ends when it knows the answer to this part of itself.
+const RESOLUTION: f64 = 0.003;
+/// Or when even this part of the bound is too much.
+const HOPELESS: f64 = 0.001;
+
+/// No schedule of steady load beats this: a timely request costs at least its share of the
+/// cheapest batch that fits in its target, and a shared prefix is costed as if always pooled.
+pub fn bound_scale(workload: &Workload, gpus: u32) -> f64 {
+    let busy = workload.flows.iter().map(|flow| {
+        let shared = flow.stream.group.map(|id| &workload.groups[id.0 as usize].profiles);
+        let tables =
+            shared.into_iter().chain([&flow.stream.profiles]).filter_map(|it| it.get(KIND));
+        flow.rate * tables.filter_map(|table| table.least_cost(flow.stream.target)).sum::<f64>()
+    });
+    f64::from(gpus) / (ON_TIME * busy.sum::<f64>())
+}
+
+/// Bisects for the largest scale at which every service is on time, and gives the run at that
+/// scale. None if there is no such scale. The trial's own scale is ignored.
+pub fn find_capacity(trial: Trial<'_>, policy: &Arc<dyn Policy>) -> Result<Option<(f64, Report)>> {
+    let bound = bound_scale(trial.workload, trial.gpus);
+    let (mut low, mut high, mut best) = (0.0, bound, None);
+    while high - low > RESOLUTION * high && high > HOPELESS * bound {
+        let scale = (low + high) / 2.0;
+        match attempt(Trial { scale, ..trial }, policy)? {
+            Some(report) => (low, best) = (scale, Some((scale, report))),
+            None => high = scale,
+        }
+    }
+    Ok(best)
+}
+
+fn attempt(trial: Trial<'_>, policy: &Arc<dyn Policy>) -> Result<Option<Report>> {
+    // A run is given up once a service has missed more than it could afford with twice its load.
+    let may_recover = |outcomes: &[Outcome]| {
+        outcomes.iter().zip(&trial.workload.sources).all(|(outcome, source)| {
+            let most = 2.0 * source.rate * trial.scale * trial.duration.as_secs_f64();
+            outcome.missed() as f64 <= (1.0 - ON_TIME) * most.max(outcome.requests as f64)
+        })
+    };
+    let report = run(trial, policy, None, may_recover)?;
+    let is_met = |outcome: &Outcome| outcome.on_time as f64 >= ON_TIME * outcome.requests as f64;
+    Ok(Some(report).filter(|report| report.requests > 0 && report.services.iter().all(is_met)))
+}

@@ -1,0 +1,210 @@
+//! Simulated GPUs and workers, which obey the core.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+
+use super::arrivals::Arrivals;
+use super::clients::Clients;
+use super::workload::KIND;
+use super::{Outcome, Report, RequestLog, Trial};
+use crate::engine::Ejection;
+use crate::model::{Mib, Span, Time};
+use crate::serving::{
+    Availability, Batch, Core, Device, DeviceClass, DeviceId, Effect, ModelId, Policy, Stream,
+};
+
+/// Something that takes time. A device runs one batch, and loads each model once.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Task {
+    Batch(DeviceId),
+    Load(DeviceId, ModelId),
+}
+
+pub struct World<'a> {
+    pub core: Core,
+    pub ejections: Vec<Ejection>,
+    /// What the core asked for in the last step.
+    pub effects: Vec<Effect>,
+    trial: Trial<'a>,
+    arrivals: Arrivals<'a>,
+    clients: Clients<'a>,
+    /// By when they end.
+    tasks: BTreeMap<(Time, Task), Option<Arc<Batch>>>,
+    usage: Usage,
+}
+
+/// Counted only while requests arrive.
+#[derive(Default)]
+struct Usage {
+    held: u32,
+    peak: u32,
+    held_s: f64,
+    busy_s: f64,
+    replicas_loaded: u64,
+}
+
+impl<'a> World<'a> {
+    /// The first plan's replicas are ready from the start. Later ones take their time to load.
+    pub fn new(
+        trial: Trial<'a>,
+        policy: Arc<dyn Policy>,
+        log: Option<&'a mut RequestLog>,
+    ) -> Result<Self> {
+        let mut random = Rng::with_seed(trial.seed);
+        let mut world = Self {
+            core: Core::new(Time(0)),
+            ejections: Vec::new(),
+            effects: Vec::new(),
+            trial,
+            arrivals: Arrivals::new(trial, &mut random),
+            clients: Clients::new(trial.workload, random, log),
+            tasks: BTreeMap::new(),
+            usage: Usage::default(),
+        };
+        world.set_up()?;
+        world.core.install(policy);
+        world.obey();
+        Ok(world)
+    }
+
+    /// Goes to the next instant in which something happens. False once every request has ended.
+    pub fn step(&mut self) -> bool {
+        let next_arrival = self.arrivals.next_time();
+        let has_ended = |it: &Outcome| it.on_time + it.missed() == it.requests;
+        if next_arrival.is_none() && self.outcomes().iter().all(has_ended) {
+            return false;
+        }
+        let next_task = self.tasks.first_key_value().map(|(&(time, _), _)| time);
+        let times = [next_arrival, next_task, self.core.next_wake()];
+        let Some(now) = times.into_iter().flatten().min() else { return false };
+        self.usage.held_s += f64::from(self.usage.held) * self.counted(self.core.now(), now);
+        self.core.advance(now);
+        if next_task == Some(now) {
+            self.end_tasks();
+        }
+        while let Some(source) = self.arrivals.pop_due(now) {
+            self.clients.send(&mut self.core, source);
+        }
+        self.obey();
+        true
+    }
+
+    /// So far, and without their stages.
+    pub fn outcomes(&self) -> &[Outcome] {
+        &self.clients.outcomes
+    }
+
+    pub fn report(&self) -> Report {
+        let services = self.clients.report();
+        let requests: u64 = services.iter().map(|outcome| outcome.requests).sum();
+        let held_s = self.usage.held_s.max(f64::MIN_POSITIVE);
+        Report {
+            requests,
+            missed: services.iter().map(Outcome::missed).sum::<u64>() as f64
+                / requests.max(1) as f64,
+            mean_gpus: held_s / self.counted(Time(0), self.core.now()).max(1e-6),
+            peak_gpus: self.usage.peak,
+            gpu_utilization: self.usage.busy_s / held_s,
+            replicas_loaded: self.usage.replicas_loaded,
+            services,
+        }
+    }
+
+    fn set_up(&mut self) -> Result<()> {
+        let Trial { workload, gpus, gpu_memory, scale, .. } = self.trial;
+        for index in 0..gpus {
+            self.core.set_device(Device {
+                id: DeviceId(index),
+                name: format!("gpu{index}"),
+                kind: KIND.into(),
+                class: DeviceClass::Gpu,
+                memory: gpu_memory,
+                availability: Availability::Free,
+                attributes: BTreeMap::new(),
+            });
+        }
+        workload.models.iter().for_each(|model| self.core.set_model(model.clone()));
+        workload.groups.iter().try_for_each(|group| self.core.set_group(group.clone()))?;
+        for flow in &workload.flows {
+            let Stream { name, model, group, .. } = &flow.stream;
+            let models =
+                group.map(|id| workload.groups[id.0 as usize].model).into_iter().chain([*model]);
+            let memory: Mib = models.map(|id| workload.models[id.0 as usize].memory).sum();
+            ensure!(
+                gpu_memory.is_none_or(|available| memory <= available),
+                "`{name}` needs {memory}, which is more than a GPU has; raise --gpu-memory"
+            );
+            let expected_rate = Some(flow.rate * scale * self.arrivals.first_level(flow.source));
+            self.core.set_stream(Stream { expected_rate, ..flow.stream.clone() })?;
+        }
+        Ok(())
+    }
+
+    fn end_tasks(&mut self) {
+        let now = self.core.now();
+        while let Some(task) = self.tasks.first_entry().filter(|task| task.key().0 <= now) {
+            match task.remove_entry() {
+                ((_, Task::Load(device, model)), _) => self.core.replica_ready(device, model),
+                (_, batch) => batch.into_iter().for_each(|batch| {
+                    self.core.batch_finished(&batch, now - batch.started);
+                    self.clients.batch_finished(&mut self.core, &batch);
+                }),
+            }
+        }
+    }
+
+    /// Until the core wants nothing more in this instant.
+    fn obey(&mut self) {
+        let mut effects = std::mem::take(&mut self.effects);
+        effects.clear();
+        let mut has_answered = true;
+        while has_answered {
+            let done = effects.len();
+            self.core.schedule();
+            self.core.drain_effects(&mut effects);
+            effects[done..].iter().for_each(|effect| self.carry_out(effect));
+            has_answered =
+                effects[done..].iter().any(|it| matches!(it, Effect::Claim(_) | Effect::Load(..)));
+        }
+        self.effects = effects;
+    }
+
+    fn carry_out(&mut self, effect: &Effect) {
+        let now = self.core.now();
+        match effect {
+            &Effect::Claim(device) => {
+                self.core.set_availability(device, Availability::Held);
+                self.usage.held += 1;
+                self.usage.peak = self.usage.peak.max(self.usage.held);
+            }
+            Effect::Release(_) => self.usage.held -= 1,
+            &Effect::Load(device, model) if now == Time(0) => {
+                self.core.replica_ready(device, model)
+            }
+            &Effect::Load(device, model) => {
+                let ready = now + self.trial.workload.models[model.0 as usize].load_time;
+                self.tasks.insert((ready, Task::Load(device, model)), None);
+                self.usage.replicas_loaded += 1;
+            }
+            &Effect::Unload(device, model) => {
+                self.tasks.retain(|&(_, task), _| task != Task::Load(device, model));
+            }
+            Effect::Run(batch) => {
+                self.usage.busy_s += self.counted(now, now + batch.expected);
+                let key = (now + batch.expected, Task::Batch(batch.device));
+                self.tasks.insert(key, Some(batch.clone()));
+            }
+            Effect::Drop(request, _) => self.clients.dropped(&mut self.core, request),
+            Effect::Ejected(ejection) => self.ejections.push(Ejection::clone(ejection)),
+            Effect::Planned(_) => {}
+        }
+    }
+
+    /// The seconds of a stretch that lie in the time in which requests arrive.
+    fn counted(&self, from: Time, until: Time) -> f64 {
+        Span::as_secs_f64(until.min(Time(0) + self.trial.duration) - from)
+    }
+}
