@@ -10,6 +10,8 @@ use crate::serving::{Group, GroupId, Model, ModelId, Profiles, Services, Stream,
 
 /// All simulated GPUs are alike.
 pub(super) const KIND: &str = "simulated GPU";
+/// Unless the file says: about what starting a PyTorch process on a GPU takes.
+const LOAD_TIME: Span = Span::from_secs(10);
 /// Far more than can wait within a target, short of a hopeless overload.
 const MAX_QUEUED: usize = 100_000;
 
@@ -84,7 +86,7 @@ impl Workload {
             id,
             name: layers.name.clone(),
             memory: layers.memory.unwrap_or_default(),
-            load_time: layers.load_time.unwrap_or_default(),
+            load_time: layers.load_time.unwrap_or(LOAD_TIME),
             attributes: BTreeMap::new(),
         });
         id

@@ -30,10 +30,6 @@ pub struct Config {
     pub margin: Span,
     pub splits_latency: bool,
     pub batches_prefixes: bool,
-    pub slack: f64,
-    pub waste: f64,
-    pub ripe: f64,
-    pub block: f64,
 }
 
 impl Config {
@@ -47,10 +43,6 @@ impl Config {
             .parameter("margin", Span(100), "How long before its deadline a batch should end")
             .parameter("latency_splitting", true, "Split a query's target by cost, not evenly")
             .parameter("prefix_batching", true, "Pool the streams that share their early layers")
-            .parameter("slack", 0.15, "")
-            .parameter("waste", 0.2, "")
-            .parameter("ripe", 0.98, "")
-            .parameter("block", 0.25, "")
     }
 
     pub fn read(settings: &Settings) -> Result<Self, String> {
@@ -72,10 +64,6 @@ impl Config {
             margin: settings.get("margin")?,
             splits_latency: settings.get("latency_splitting")?,
             batches_prefixes: settings.get("prefix_batching")?,
-            slack: settings.get("slack")?,
-            waste: settings.get("waste")?,
-            ripe: settings.get("ripe")?,
-            block: settings.get("block")?,
         })
     }
 }

@@ -2,13 +2,15 @@
 //!
 //! Each epoch the [`splitting`] divides queries' targets among their stages, streams are pooled into
 //! [`sessions`], and the [`planner`] gives those devices by squishy bin [`packing`]. In between, the
-//! [`dispatcher`] gives each idle device a batch from one [`lane`].
+//! [`dispatcher`] gives each idle device a batch from one [`lane`] of the present [`layout`].
 
 mod config;
 mod dispatcher;
 mod lane;
+mod layout;
 mod packing;
 mod planner;
+mod router;
 mod sessions;
 mod splitting;
 #[cfg(test)]

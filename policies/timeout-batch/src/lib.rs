@@ -18,6 +18,7 @@ pub struct TimeoutBatch {
     delay: f64,
     batch_time: f64,
     headroom: f64,
+    loads_everywhere: bool,
     planned_demand: BTreeMap<StreamId, f64>,
     /// For each stream that is ready on each device.
     batchers: BTreeMap<(DeviceId, StreamId), Batcher>,
@@ -35,6 +36,11 @@ impl ServingPolicy for TimeoutBatch {
             .parameter("delay", 0.1, "How long a batch waits to fill, as a part of the target")
             .parameter("batch_time", 0.3, "How long a full batch may take, as a part of the target")
             .parameter("headroom", 0.5, "How much more load to plan for than there is")
+            .choice(
+                "placement",
+                &["proportional", "everywhere"],
+                "Which of the devices in use a model is on",
+            )
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {
@@ -46,6 +52,7 @@ impl ServingPolicy for TimeoutBatch {
             delay: within("delay", 1.0)?,
             batch_time: within("batch_time", 1.0)?,
             headroom: within("headroom", 100.0)?,
+            loads_everywhere: settings.get::<String>("placement")? == "everywhere",
             planned_demand: BTreeMap::new(),
             batchers: BTreeMap::new(),
             queues: Queues::default(),
@@ -62,7 +69,11 @@ impl ServingPolicy for TimeoutBatch {
         }
         self.planned_demand = pool.streams().map(|stream| (stream.id, stream.demand())).collect();
         let full_batch = |stream: &Stream, device: &Device| self.full_batch(pool, stream, device);
-        Some(placement::in_proportion(pool, self.headroom, full_batch))
+        let mut plan = placement::in_proportion(pool, self.headroom, full_batch);
+        if self.loads_everywhere {
+            placement::add_everywhere(pool, &mut plan);
+        }
+        Some(plan)
     }
 
     fn dispatch(&mut self, round: &mut Round) {

@@ -59,3 +59,14 @@ pub fn in_proportion(
     }
     plan
 }
+
+/// Puts every model on every device in use, as far as memory allows, as model servers do.
+pub fn add_everywhere(pool: &Pool, plan: &mut Plan) {
+    for stream in pool.streams() {
+        for device in pool.devices_for(stream) {
+            if plan.placements.contains_key(&device.id) {
+                plan.add(pool, device, Share { stream: stream.id, batch: 1, rate: 0.0 });
+            }
+        }
+    }
+}
