@@ -16,6 +16,8 @@ pub mod daemon;
 pub mod engine;
 mod files;
 #[doc(hidden)]
+pub mod inference;
+#[doc(hidden)]
 pub mod model;
 #[doc(hidden)]
 pub mod node;

@@ -28,6 +28,9 @@ pub struct Options {
     /// A directory of .wasm policies to offer, and to watch for changes
     #[arg(long, value_name = "DIR")]
     policy_dir: Option<PathBuf>,
+    /// Where inference requests are taken, once a service is added [default: 127.0.0.1:8000]
+    #[arg(long, value_name = "ADDR")]
+    serve: Option<std::net::SocketAddr>,
     /// A TOML file with these settings and more; flags win over it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -58,6 +61,7 @@ pub fn run(options: Options) -> Result<()> {
         socket: options.socket.or(file.socket).or_else(inherited),
         policy: options.policy.or(file.policy),
         policy_dir: options.policy_dir.or(file.policy_dir),
+        serve: options.serve.unwrap_or(file.serve),
         ..file
     };
     crate::daemon::run(config, settings)

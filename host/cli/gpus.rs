@@ -32,6 +32,7 @@ pub fn run(options: &Options) -> Result<()> {
 fn listing(gpus: &[Gpu]) -> String {
     let rows = gpus.iter().map(|gpu| {
         let state = match (&gpu.health, gpu.jobs.is_empty()) {
+            (Health::Ready, true) if gpu.serving => "serving",
             (Health::Ready, true) => "free",
             (Health::Ready, false) => "busy",
             (Health::Lost { .. }, _) => "lost",

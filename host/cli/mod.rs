@@ -15,6 +15,7 @@ mod output;
 mod policy;
 mod progress;
 mod reload;
+mod service;
 mod shares;
 mod shell;
 mod show;
@@ -68,6 +69,9 @@ enum Command {
     Shares(shares::Options),
     /// Have the daemon read its configuration file again (admins only)
     Reload(reload::Options),
+    /// Serve models to inference clients
+    #[command(subcommand)]
+    Service(service::Command),
     /// See and change the scheduling policy
     #[command(subcommand)]
     Policy(policy::Command),
@@ -86,6 +90,8 @@ enum Command {
         /// Only so that `ps` shows it
         job: JobId,
     },
+    #[command(hide = true)]
+    Emulate { port: u16, steps: String },
     #[command(hide = true)]
     Cuda { operation: cuda::Operation, library: PathBuf, pids: Vec<u32> },
 }
@@ -118,6 +124,8 @@ pub fn main() -> ExitCode {
         Command::Gpus(options) => gpus::run(&options),
         Command::Shares(options) => shares::run(&options),
         Command::Reload(options) => reload::run(&options),
+        Command::Service(command) => service::run(command),
+        Command::Emulate { port, steps } => crate::inference::emulator::run(port, &steps),
         Command::Policy(command) => policy::run(command),
         Command::Sim(options) => sim::run(&options),
         Command::Compare(options) => compare::run(&options),

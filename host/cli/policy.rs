@@ -4,10 +4,10 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 
 use super::Connection;
-use super::output::{Format, fields};
+use super::output::{Format, fields, or_dash};
 use crate::api::{Available, Choice, Office, PolicyStatus};
 use crate::node::wall_clock;
-use crate::sandbox::{Setting, Source};
+use crate::sandbox::{Setting, Source, World};
 use crate::text::{one_line, table};
 
 const HASH_SHOWN: usize = 12;
@@ -30,7 +30,13 @@ pub enum Command {
     /// Show the active policy, and any that were ejected or refused
     Status(Common),
     /// Swap the previous policy back in (admins only)
-    Rollback(Common),
+    Rollback {
+        /// The serving policy, in place of the job policy
+        #[arg(long)]
+        serving: bool,
+        #[command(flatten)]
+        common: Common,
+    },
 }
 
 #[derive(Args)]
@@ -64,8 +70,12 @@ pub fn run(command: Command) -> Result<()> {
         Command::Status(Common { connection, format }) => {
             format.print(&connection.client()?.get("/v1/policy")?, describe)
         }
-        Command::Rollback(Common { connection, format }) => {
-            format.print(&connection.client()?.post("/v1/policy/rollback", &())?, swapped)
+        Command::Rollback { serving, common: Common { connection, format } } => {
+            let route = format!(
+                "/v1/policy/rollback?world={}",
+                if serving { World::Serving } else { World::Job }
+            );
+            format.print(&connection.client()?.post(&route, &())?, swapped)
         }
     }
 }
@@ -80,12 +90,13 @@ fn listing(policies: &[Available]) -> String {
         let name = format!("{}{}", policy.name, if policy.active { " (active)" } else { "" });
         [
             name,
+            or_dash(policy.world),
             policy.version.clone().unwrap_or_default(),
             policy.source.clone(),
             about.unwrap_or_default(),
         ]
     });
-    let mut shown = table(["POLICY", "VERSION", "SOURCE", "ABOUT"], rows);
+    let mut shown = table(["POLICY", "KIND", "VERSION", "SOURCE", "ABOUT"], rows);
     let parameters = policies.iter().flat_map(|policy| {
         policy.parameters.iter().map(|p| {
             [
@@ -117,7 +128,11 @@ fn title(Office { identity, source }: &Office) -> String {
 pub fn swapped(status: &PolicyStatus) -> String {
     match status.ejections.first().filter(|ejection| ejection.at == status.since_s) {
         Some(_) => describe(status),
-        None => format!("The policy is now {}.", one_line(&title(&status.active), 1_000)),
+        None => format!(
+            "The {}policy is now {}.",
+            if status.world == World::Serving { "serving " } else { "" },
+            one_line(&title(&status.active), 1_000)
+        ),
     }
 }
 
@@ -126,7 +141,10 @@ pub fn describe(status: &PolicyStatus) -> String {
     let parameters =
         status.active.identity.parameters.iter().map(|(name, value)| format!("{name}={value}"));
     let mut lines = vec![
-        ("active", Some(format!("{}, for {}", title(&status.active), now - status.since_s))),
+        (
+            if status.world == World::Serving { "serving" } else { "active" },
+            Some(format!("{}, for {}", title(&status.active), now - status.since_s)),
+        ),
         (
             "parameters",
             Some(parameters.collect::<Vec<_>>().join(" ")).filter(|text| !text.is_empty()),
@@ -147,5 +165,9 @@ pub fn describe(status: &PolicyStatus) -> String {
             .filter(|frame| position == 0 && !frame.starts_with("function "));
         lines.extend(frames.map(|frame| ("", Some(format!("  in {frame}")))));
     }
-    fields(lines)
+    [fields(lines)]
+        .into_iter()
+        .chain(status.serving.as_deref().map(describe))
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }

@@ -1,4 +1,11 @@
-//! Commands that are printed to be pasted.
+//! What comes from the user's shell, and what is shown for pasting into it.
+
+use crate::node::protocol::OsText;
+
+/// Each variable as `NAME=value`.
+pub fn environment() -> Vec<OsText> {
+    std::env::vars_os().map(|(name, value)| [name, value].join("=".as_ref()).into()).collect()
+}
 
 /// One word for a POSIX shell.
 pub fn quote(word: &str) -> String {

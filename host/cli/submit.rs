@@ -76,13 +76,12 @@ pub struct Options {
 }
 
 pub fn run(options: Options) -> Result<()> {
-    let variable = |(name, value): (OsString, OsString)| [name, value].join("=".as_ref()).into();
     let submission = Submission {
         command: options.command.into_iter().map(Into::into).collect(),
         directory: std::env::current_dir()
             .context("the current directory is gone; change to one that exists")?
             .into(),
-        environment: std::env::vars_os().map(variable).collect(),
+        environment: super::shell::environment(),
         umask: Some(umask(Mode::S_IRWXO).bits()),
         log: options.log.map(Into::into),
         name: options.name,

@@ -1,6 +1,7 @@
 //! The daemon's configuration file. `docs/daemon.md` describes each key.
 
 use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -45,6 +46,10 @@ pub struct Config {
     pub sample_every: Span,
     pub warm_up: Span,
     pub freeze_timeout: Span,
+    pub serve: SocketAddr,
+    pub serving_policy: String,
+    pub serving_gpus: Option<u32>,
+    pub serving_cores: Option<u32>,
     pub cgroup: Option<PathBuf>,
     pub nvml_library: PathBuf,
     pub cuda_library: PathBuf,
@@ -98,6 +103,11 @@ impl Default for Config {
             warm_up: Span::from_secs(20),
             // The same card took up to 26 s for 30 GiB.
             freeze_timeout: Span::from_secs(300),
+            // Where clients of the protocol look by default.
+            serve: (Ipv4Addr::LOCALHOST, 8000).into(),
+            serving_policy: "nexus".into(),
+            serving_gpus: None,
+            serving_cores: None,
             cgroup: None,
             nvml_library: nvml::LIBRARY.into(),
             cuda_library: cuda::LIBRARY.into(),
@@ -120,7 +130,12 @@ impl Config {
         let paths =
             [&mut config.state_dir, &mut config.socket, &mut config.policy_dir, &mut config.cgroup];
         paths.into_iter().flatten().chain(libraries).for_each(|path| *path = base.join(&path));
-        if let Some(policy) = config.policy.as_mut().filter(|policy| Source::is_path(policy)) {
+        for policy in config
+            .policy
+            .iter_mut()
+            .chain([&mut config.serving_policy])
+            .filter(|policy| Source::is_path(policy))
+        {
             *policy = base.join(&policy).to_string_lossy().into_owned();
         }
         config.check().with_context(|| path.display().to_string())?;

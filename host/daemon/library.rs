@@ -10,25 +10,54 @@ use anyhow::{Context, Result, ensure};
 use super::state_dir::StateDir;
 use super::store::Appointment;
 use crate::api::Available;
-use crate::engine::{Fault, Identity, Instance, Policy};
+use crate::engine::{self, Identity};
 use crate::paths::check_trusted;
-use crate::sandbox::{BUNDLED, Component, Sandbox, Setting, Source, content_hash};
+use crate::sandbox::{
+    BUNDLED, BUNDLED_SERVING, Component, Sandbox, Setting, Source, World, content_hash,
+};
+use crate::serving;
+
+#[derive(Clone)]
+pub enum Either {
+    Job(Arc<dyn engine::Policy>),
+    Serving(Arc<dyn serving::Policy>),
+}
 
 /// A configured policy, with what it takes to load it again.
 pub struct Loaded {
-    policy: Arc<dyn Policy>,
+    pub policy: Either,
     /// None for a bundled one.
     pub path: Option<PathBuf>,
     pub settings: Vec<Setting>,
 }
 
-impl Policy for Loaded {
-    fn identity(&self) -> &Arc<Identity> {
-        self.policy.identity()
+impl Loaded {
+    /// Fails if the component is not for that world.
+    fn new(
+        component: &Component,
+        world: World,
+        path: Option<PathBuf>,
+        settings: Vec<Setting>,
+    ) -> Result<Arc<Self>> {
+        let policy = match world {
+            World::Job => Either::Job(component.configure(&settings)?),
+            World::Serving => Either::Serving(component.configure_serving(&settings)?),
+        };
+        Ok(Arc::new(Self { policy, path, settings }))
     }
 
-    fn instantiate(&self) -> Result<Box<dyn Instance>, Fault> {
-        self.policy.instantiate()
+    pub fn identity(&self) -> &Arc<Identity> {
+        match &self.policy {
+            Either::Job(policy) => policy.identity(),
+            Either::Serving(policy) => policy.identity(),
+        }
+    }
+
+    pub fn world(&self) -> World {
+        match self.policy {
+            Either::Job(_) => World::Job,
+            Either::Serving(_) => World::Serving,
+        }
     }
 }
 
@@ -79,20 +108,31 @@ impl Library {
         Ok(Source::File(real.unwrap_or(path)))
     }
 
-    pub fn load_named(&self, policy: &str, settings: Vec<Setting>) -> Result<Arc<Loaded>> {
-        let loaded = self.find(policy).and_then(|source| self.load(&source, settings));
+    pub fn load_named(
+        &self,
+        policy: &str,
+        settings: Vec<Setting>,
+        world: Option<World>,
+    ) -> Result<Arc<Loaded>> {
+        let loaded = self.find(policy).and_then(|source| self.load(&source, settings, world));
         loaded.with_context(|| format!("cannot use policy `{policy}`"))
     }
 
-    /// Also keeps the component in the state directory, for the next start.
-    pub fn load(&self, source: &Source, settings: Vec<Setting>) -> Result<Arc<Loaded>> {
+    /// For some world, or else for its own. Also keeps the component in the state directory, for the
+    /// next start.
+    pub fn load(
+        &self,
+        source: &Source,
+        settings: Vec<Setting>,
+        world: Option<World>,
+    ) -> Result<Arc<Loaded>> {
         let component = self.compile(source)?;
-        let policy = component.configure(&settings)?;
+        let path = if let Source::File(path) = source { Some(path.clone()) } else { None };
+        let loaded = Loaded::new(&component, world.unwrap_or(component.world), path, settings)?;
         self.state
             .keep_component(&component.hash, &component.bytes)
             .context("cannot keep it in the state directory")?;
-        let path = if let Source::File(path) = source { Some(path.clone()) } else { None };
-        Ok(Arc::new(Loaded { policy, path, settings }))
+        Ok(loaded)
     }
 
     /// From the state directory, whatever has become of its file.
@@ -102,22 +142,20 @@ impl Library {
             content_hash(&bytes) == appointment.hash,
             "its copy in the state directory is damaged"
         );
-        let policy = self.sandbox.compile(bytes)?.configure(&appointment.settings)?;
-        Ok(Arc::new(Loaded {
-            policy,
-            path: appointment.path.clone(),
-            settings: appointment.settings.clone(),
-        }))
+        let Appointment { world, path, settings, .. } = appointment.clone();
+        Loaded::new(&self.sandbox.compile(bytes)?, world, path, settings)
     }
 
-    pub fn list(&self, active: &str) -> Vec<Available> {
-        let bundled = BUNDLED.iter().map(|&(name, bytes)| {
+    /// `active` are hashes.
+    pub fn list(&self, active: &[String]) -> Vec<Available> {
+        let all_bundled = || BUNDLED.iter().chain(BUNDLED_SERVING);
+        let bundled = all_bundled().map(|&(name, bytes)| {
             (name.to_owned(), "bundled".to_owned(), Source::Bundled(name, bytes))
         });
         let files = self.files().into_iter().map(|path| {
             let stem = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
             let shown = path.display().to_string();
-            let is_shadowed = BUNDLED.iter().any(|&(name, _)| name == stem);
+            let is_shadowed = all_bundled().any(|&(name, _)| name == stem);
             (if is_shadowed { shown.clone() } else { stem }, shown, Source::File(path))
         });
         let describe = |(name, shown, source)| {
@@ -127,7 +165,8 @@ impl Library {
                 name,
                 source: shown,
                 hash: component.map(|component| component.hash.clone()),
-                active: component.is_some_and(|component| component.hash == active),
+                active: component.is_some_and(|component| active.contains(&component.hash)),
+                world: component.map(|component| component.world),
                 version: component.map(|component| component.description.version.clone()),
                 about: component.map(|component| component.description.about.clone()),
                 parameters: component

@@ -8,6 +8,7 @@ pub mod record;
 mod reload;
 mod routes;
 mod scheduler;
+pub mod serving;
 pub mod state_dir;
 pub mod store;
 mod swapper;
@@ -27,14 +28,14 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use reload::LiveConfig;
 use scheduler::{Parts, Scheduler};
+use serving::{Launcher, Server};
 use state_dir::StateDir;
 use store::{Appointment, Store};
 use swapper::Swapper;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::engine::Policy;
 use crate::node::socket;
-use crate::sandbox::{self, Sandbox, Setting};
+use crate::sandbox::{self, Sandbox, Setting, World};
 use crate::text::count;
 
 const DEFAULT_POLICY: &str = "backfill";
@@ -60,7 +61,7 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
         state.clone(),
         config.policy_dir.as_deref(),
     )?);
-    let (store, contents) = Store::open(&state.database(), || state.highest_job())?;
+    let (store, mut contents) = Store::open(&state.database(), || state.highest_job())?;
     let (policies, refusal) = choose_policies(&library, &config, settings, &contents.policies)?;
     let listener = listen(&socket_path)
         .with_context(|| format!("cannot listen on {}", socket_path.display()))?;
@@ -72,6 +73,7 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let config = Arc::new(config);
+    let services = std::mem::take(&mut contents.services);
     let (handle, inbox) = scheduler::channel();
     let (scheduler, monitor) = Scheduler::recover(Parts {
         config: config.clone(),
@@ -79,11 +81,20 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
         store,
         contents,
         machine,
-        policies,
+        policies: policies.clone(),
         refusal,
         handle: handle.clone(),
         runtime: runtime.handle().clone(),
     })?;
+    let config = Arc::new(LiveConfig::new(config, handle.clone(), can_freeze));
+    let launcher = Launcher {
+        config: config.clone(),
+        state: state.clone(),
+        monitor: monitor.clone(),
+        gpus: scheduler.devices(),
+        runtime: runtime.handle().clone(),
+    };
+    let server = Server::start(launcher, handle.clone(), scheduler.clock(), &policies)?;
     let (alive, scheduler_ended) = tokio::sync::oneshot::channel::<()>();
     let thread = std::thread::Builder::new().name("scheduler".into()).stack_size(8 << 20).spawn(
         move || {
@@ -94,11 +105,11 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
 
     let swapper = Arc::new(Swapper {
         scheduler: handle.clone(),
+        server,
         library,
         state: state.clone(),
         one_at_a_time: ().into(),
     });
-    let config = Arc::new(LiveConfig::new(config, handle.clone(), can_freeze));
     let served = runtime.block_on(async {
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let (mut hang_up, to_reload) = (signal(SignalKind::hangup())?, config.clone());
@@ -108,7 +119,12 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
             }
         });
         monitor.refresh().await.context("the NVIDIA driver does not answer; check `nvidia-smi`")?;
-        let policy = handle.call(|scheduler| scheduler.policy_status().active.identity.name).await?;
+        let policy = handle.call(|scheduler| scheduler.policy_name()).await?;
+        if !services.is_empty() {
+            // Jobs must be scheduled even if serving cannot go on.
+            let results = [swapper.ensure_serving(config.get().serving_policy.clone()).await, swapper.server.restore(services).await];
+            results.into_iter().filter_map(Result::err).for_each(|error| tracing::error!("serving is impaired: {error:#}"));
+        }
         let watching = watcher::watch(swapper.clone());
         tracing::info!(socket = %socket_path.display(), state = %state.root().display(), policy, "ready, with {gpus}");
         tokio::select! {
@@ -155,9 +171,9 @@ fn choose_policies(
     refusal.iter().for_each(|refusal| tracing::error!("{refusal}"));
     let is_asked_for = config.policy.is_some() || !settings.is_empty();
     let name = config.policy.as_deref().unwrap_or(DEFAULT_POLICY);
-    let configured = || library.load_named(name, settings);
-    let Some(active) = policies.first() else {
-        return Ok((vec![configured()?], refusal));
+    let configured = || library.load_named(name, settings, Some(World::Job));
+    let Some(active) = policies.iter().find(|policy| policy.world() == World::Job) else {
+        return Ok(([vec![configured()?], policies].concat(), refusal));
     };
     if let Some(path) = &active.path
         && fs::read(path).is_ok_and(|bytes| sandbox::content_hash(&bytes) != active.identity().hash)

@@ -17,9 +17,12 @@ CREATE TABLE programs (
     program TEXT NOT NULL
 ) STRICT;
 
--- Rank 0 is the active policy, and rank 1 the one behind it.
+-- Of each world's, the first is the active policy, and the second the one behind it.
 CREATE TABLE policies (rank INTEGER PRIMARY KEY, appointment TEXT NOT NULL) STRICT;
 
-CREATE TABLE ejections (id INTEGER PRIMARY KEY, ejection TEXT NOT NULL) STRICT;
+CREATE TABLE ejections (id INTEGER PRIMARY KEY, world TEXT NOT NULL, ejection TEXT NOT NULL) STRICT;
 
 CREATE TABLE blobs (policy TEXT PRIMARY KEY, bytes BLOB NOT NULL) STRICT;
+
+-- Services, prefixes and queries, each after what it needs.
+CREATE TABLE services (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, definition TEXT NOT NULL) STRICT;

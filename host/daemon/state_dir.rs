@@ -80,8 +80,14 @@ impl StateDir {
         self.root.join(format!("logs/{job}.log"))
     }
 
-    pub fn checkpoints(&self, job: JobId) -> PathBuf {
-        self.root.join(format!("checkpoints/{job}"))
+    /// That of all its workers.
+    pub fn service_log(&self, name: &str) -> PathBuf {
+        self.root.join(format!("logs/service-{name}.log"))
+    }
+
+    /// Of a job or a worker.
+    pub fn checkpoints(&self, owner: impl std::fmt::Display) -> PathBuf {
+        self.root.join(format!("checkpoints/{owner}"))
     }
 
     pub fn attempt(&self, name: &str) -> Files {

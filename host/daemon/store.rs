@@ -11,12 +11,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::record::{Progress, Record};
+use super::serving::definition::Definition;
 use super::state_dir::private_file;
 use crate::engine::Ejection;
 use crate::model::{JobId, Request, Time};
 use crate::node::account::Account;
 use crate::node::protocol::Program;
-use crate::sandbox::Setting;
+use crate::sandbox::{Setting, World};
 
 /// "hber"
 const APPLICATION_ID: i32 = 0x6862_6572;
@@ -28,6 +29,7 @@ pub struct Store(Connection);
 /// How to load a policy again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Appointment {
+    pub world: World,
     pub hash: String,
     /// None for a bundled policy.
     pub path: Option<PathBuf>,
@@ -39,10 +41,11 @@ pub struct Appointment {
 pub struct Contents {
     /// By id.
     pub jobs: Vec<Record>,
-    /// The active one first.
+    /// Of each world's, the active one first.
     pub policies: Vec<Appointment>,
     /// Newest first.
-    pub ejections: Vec<Ejection>,
+    pub ejections: Vec<(World, Ejection)>,
+    pub services: Vec<Definition>,
     pub blobs: Vec<(String, Arc<[u8]>)>,
 }
 
@@ -52,7 +55,7 @@ pub struct Changes<'a> {
     pub jobs: Vec<&'a Record>,
     pub policies: Option<Vec<Appointment>>,
     /// Oldest first.
-    pub ejections: &'a [Ejection],
+    pub ejections: &'a [(World, Ejection)],
     pub blobs: Vec<(&'a str, &'a [u8])>,
     /// Ended jobs with a lower sequence number are forgotten.
     pub oldest_kept: u64,
@@ -132,8 +135,13 @@ impl Store {
             jobs: self.jobs()?,
             policies: self
                 .all("SELECT appointment FROM policies ORDER BY rank", [], |row| json(row, 0))?,
-            ejections: self
-                .all("SELECT ejection FROM ejections ORDER BY id DESC", [], |row| json(row, 0))?,
+            ejections: self.all(
+                "SELECT world, ejection FROM ejections ORDER BY id DESC",
+                [],
+                |row| Ok((json(row, 0)?, json(row, 1)?)),
+            )?,
+            services: self
+                .all("SELECT definition FROM services ORDER BY id", [], |row| json(row, 0))?,
             blobs: self.all("SELECT policy, bytes FROM blobs", [], |row| {
                 Ok((row.get(0)?, row.get::<_, Vec<u8>>(1)?.into()))
             })?,
@@ -215,8 +223,11 @@ impl Store {
                 run("INSERT INTO policies VALUES (?1, ?2)", params![rank, Json(appointment)])?;
             }
         }
-        for ejection in changes.ejections {
-            run("INSERT INTO ejections (ejection) VALUES (?1)", params![Json(ejection)])?;
+        for (world, ejection) in changes.ejections {
+            run(
+                "INSERT INTO ejections (world, ejection) VALUES (?1, ?2)",
+                params![Json(world), Json(ejection)],
+            )?;
             run(
                 "DELETE FROM ejections WHERE id <= last_insert_rowid() - ?1",
                 params![EJECTIONS_KEPT as i64],
@@ -231,6 +242,20 @@ impl Store {
             .collect::<rusqlite::Result<_>>()?;
         transaction.commit()?;
         Ok(forgotten)
+    }
+
+    pub fn change_services(&mut self, added: &[Definition], removed: &[String]) -> Result<()> {
+        let transaction = self.0.transaction()?;
+        for name in removed.iter().map(String::as_str).chain(added.iter().map(Definition::name)) {
+            transaction.execute("DELETE FROM services WHERE name = ?1", [name])?;
+        }
+        for definition in added {
+            transaction.execute(
+                "INSERT INTO services (name, definition) VALUES (?1, ?2)",
+                params![definition.name(), Json(definition)],
+            )?;
+        }
+        Ok(transaction.commit()?)
     }
 
     /// Leaves everything in the one file, which can then be copied alone.

@@ -1,4 +1,4 @@
-//! Changes the active policy. All that is slow happens here, off the scheduling thread.
+//! Changes the active policy of either world. All that is slow happens here, off their own threads.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,25 +7,27 @@ use anyhow::{Context, Result, anyhow};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::library::{Library, Loaded};
+use super::library::{Either, Library, Loaded};
 use super::scheduler::Handle;
+use super::serving::Server;
 use super::state_dir::StateDir;
 use crate::api::PolicyStatus;
-use crate::engine::Policy;
-use crate::sandbox::{Setting, Source};
+use crate::sandbox::{Setting, Source, World};
 
 pub enum Swap {
+    /// In whichever world it is for.
     To {
         policy: String,
         settings: Vec<Setting>,
     },
-    Back,
+    Back(World),
     /// If the active policy came from one of these files and differs from it, load that again.
-    Reload(Vec<PathBuf>),
+    Reload(World, Vec<PathBuf>),
 }
 
 pub struct Swapper {
     pub scheduler: Handle,
+    pub server: Arc<Server>,
     pub library: Arc<Library>,
     pub state: Arc<StateDir>,
     pub one_at_a_time: Mutex<()>,
@@ -37,34 +39,68 @@ impl Swapper {
         // A task of its own, so that a client who hangs up cannot leave a swap half done.
         tokio::spawn(async move {
             let _turn = self.one_at_a_time.lock().await;
-            let result = self.attempt(swap).await;
+            let mut world = match swap {
+                Swap::To { .. } => World::Job,
+                Swap::Back(world) | Swap::Reload(world, _) => world,
+            };
+            let result = self.attempt(swap, &mut world).await;
             let refusal = result.as_ref().err().map(|error| format!("{error:#}"));
-            self.scheduler
-                .call(|scheduler| {
-                    refusal.into_iter().for_each(|refusal| scheduler.note_refusal(refusal))
-                })
-                .await?;
+            let note = move |scheduler: &mut super::Scheduler| {
+                refusal.into_iter().for_each(|it| scheduler.note_refusal(world, it))
+            };
+            self.scheduler.call(note).await?;
             let (status, in_use) = self
                 .scheduler
-                .call(|scheduler| (scheduler.policy_status(), scheduler.stored_components()))
+                .call(move |scheduler| {
+                    (scheduler.policy_status(world), scheduler.stored_components())
+                })
                 .await?;
             in_use.inspect(|hashes| self.state.drop_components_except(hashes));
-            result.map(|()| status)
+            result.and(status)
         })
         .await?
     }
 
-    async fn attempt(&self, swap: Swap) -> Result<()> {
-        let (active, previous) = self.scheduler.call(|scheduler| scheduler.policies()).await?;
+    /// Gives serving the configured policy, unless it has had one.
+    pub async fn ensure_serving(self: &Arc<Self>, policy: String) -> Result<()> {
+        if self.scheduler.call(|scheduler| scheduler.policy_status(World::Serving)).await?.is_ok() {
+            return Ok(());
+        }
         let library = self.library.clone();
+        let loaded =
+            spawn_blocking(move || library.load_named(&policy, Vec::new(), Some(World::Serving)));
+        let _turn = self.one_at_a_time.lock().await;
+        self.install(loaded.await?.context("check `serving_policy` in the daemon's configuration")?)
+            .await
+    }
+
+    /// `world` becomes the newcomer's.
+    async fn attempt(&self, swap: Swap, world: &mut World) -> Result<()> {
+        let (asked, library) = (*world, self.library.clone());
+        let (active, previous) =
+            self.scheduler.call(move |scheduler| scheduler.office(asked).policies()).await?;
         let found = spawn_blocking(move || newcomer(&library, swap, active, previous)).await??;
         let Some(policy) = found else { return Ok(()) };
+        *world = policy.world();
+        self.install(policy).await
+    }
 
-        let (name, understudy) = (policy.identity().name.clone(), policy.clone());
-        let briefing = self.scheduler.call(|scheduler| scheduler.begin_swap()).await?;
-        let rehearsal = spawn_blocking(move || briefing.rehearse(understudy)).await?;
-        let switched =
-            self.scheduler.call(move |scheduler| scheduler.finish_swap(policy, rehearsal)).await?;
+    async fn install(&self, loaded: Arc<Loaded>) -> Result<()> {
+        let name = loaded.identity().name.clone();
+        let switched = match loaded.policy.clone() {
+            Either::Job(policy) => {
+                let briefing = self.scheduler.call(|scheduler| scheduler.begin_swap()).await?;
+                let rehearsal = spawn_blocking(move || briefing.rehearse(policy)).await?;
+                self.scheduler
+                    .call(move |scheduler| scheduler.finish_swap(loaded, rehearsal))
+                    .await?
+            }
+            Either::Serving(policy) => {
+                let briefing = self.server.begin_swap();
+                let rehearsal = spawn_blocking(move || briefing.rehearse(policy)).await?;
+                self.server.finish_swap(loaded, rehearsal)
+            }
+        };
         switched
             .map_err(|fault| anyhow!("cannot use policy `{name}`: on the present queue {fault}"))
     }
@@ -78,18 +114,19 @@ fn newcomer(
     previous: Option<Arc<Loaded>>,
 ) -> Result<Option<Arc<Loaded>>> {
     match swap {
-        Swap::To { policy, settings } => library.load_named(&policy, settings).map(Some),
-        Swap::Back => previous
+        Swap::To { policy, settings } => library.load_named(&policy, settings, None).map(Some),
+        Swap::Back(_) => previous
             .context(
                 "there is no earlier policy to go back to; choose one with `hotberth policy use`",
             )
             .map(Some),
-        Swap::Reload(changed) => {
+        Swap::Reload(world, changed) => {
             let Some(active) = active else { return Ok(None) };
             let Some(path) = active.path.as_ref().filter(|path| changed.contains(path)) else {
                 return Ok(None);
             };
-            let loaded = library.load(&Source::File(path.clone()), active.settings.clone());
+            let loaded =
+                library.load(&Source::File(path.clone()), active.settings.clone(), Some(world));
             let loaded = loaded.with_context(|| format!("cannot reload {}", path.display()))?;
             Ok(Some(loaded).filter(|loaded| loaded.identity() != active.identity()))
         }

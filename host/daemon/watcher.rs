@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::library::Library;
 use super::swapper::{Swap, Swapper};
 use crate::paths::check_trusted;
-use crate::sandbox::{Source, content_hash};
+use crate::sandbox::{Source, World, content_hash};
 
 /// How long the directory must be quiet before it is read, and how often that is waited for.
 const QUIET: (Duration, usize) = (Duration::from_millis(100), 20);
@@ -50,9 +50,9 @@ pub fn watch(swapper: Arc<Swapper>) -> impl Future<Output = Result<()>> {
             let changed: Vec<PathBuf> =
                 changed.inspect(|path| tracing::info!("{} has changed", path.display())).collect();
             known = found;
-            if !changed.is_empty() {
+            for world in [World::Job, World::Serving].into_iter().filter(|_| !changed.is_empty()) {
                 // A refusal is logged, and shown by `policy status`.
-                _ = swapper.clone().swap(Swap::Reload(changed)).await;
+                _ = swapper.clone().swap(Swap::Reload(world, changed.clone())).await;
             }
         }
     }

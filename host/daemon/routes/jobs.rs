@@ -1,16 +1,15 @@
 //! Routes for jobs that have been submitted.
 
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, SeekFrom};
 
 use anyhow::Context;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::Deserialize;
-use tokio::io::{AsyncReadExt, AsyncSeekExt};
 
 use super::caller::Caller;
+use super::logs::{Position, read_log};
 use super::{Answer, Failure, Services, Shared};
 use crate::api::{self, Job, Why};
 use crate::daemon::scheduler::ShuttingDown;
@@ -18,8 +17,6 @@ use crate::daemon::store::Store;
 use crate::model::JobId;
 use crate::node::protocol::Program;
 use crate::node::wall_clock;
-
-const LOG_CHUNK_BYTES: u64 = 1 << 20;
 
 impl Services {
     async fn read<T: Send + 'static>(
@@ -94,10 +91,8 @@ pub async fn wait(State(services): Shared, Path(id): Path<JobId>) -> Answer<Job>
 
 pub async fn why(State(services): Shared, Path(id): Path<JobId>) -> Answer<Why> {
     let (_, job) = services.job(id).await?;
-    let (policy, hearing) = services
-        .scheduler
-        .call(|scheduler| (scheduler.policy_status().active.identity.name, scheduler.hearing()))
-        .await?;
+    let (policy, hearing) =
+        services.scheduler.call(|scheduler| (scheduler.policy_name(), scheduler.hearing())).await?;
     let explained = match hearing.filter(|_| !job.state.has_ended()) {
         Some((policy, briefing)) => services.work(move || briefing.explain(policy, id)).await?,
         None => Ok(None),
@@ -122,33 +117,15 @@ pub async fn program(
     Ok(Json(services.read(move |store| store.program(id)).await?.1))
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Position {
-    #[serde(default)]
-    offset: u64,
-}
-
 /// Only ever the daemon's own file. A log elsewhere is read by the client, with its own rights.
 pub async fn log(
     State(services): Shared,
     Extension(caller): Extension<Caller>,
     Path(id): Path<JobId>,
-    Query(Position { offset }): Query<Position>,
+    Query(position): Query<Position>,
 ) -> Result<Vec<u8>, Failure> {
     services.own_job(caller, id, "read its log").await?;
-    let mut chunk = Vec::new();
-    let read = async {
-        let mut file = tokio::fs::File::open(services.state.log(id)).await?;
-        file.seek(SeekFrom::Start(offset.min(file.metadata().await?.len()))).await?;
-        file.take(LOG_CHUNK_BYTES).read_to_end(&mut chunk).await
-    };
-    match read.await {
-        Err(error) if error.kind() != ErrorKind::NotFound => {
-            Err(anyhow::anyhow!("cannot read the log of job {id}: {error}").into())
-        }
-        _ => Ok(chunk),
-    }
+    read_log(&services.state.log(id), position).await
 }
 
 pub async fn cancel(

@@ -4,7 +4,9 @@ mod caller;
 mod failure;
 mod gpus;
 mod jobs;
+mod logs;
 mod policy;
+mod services;
 mod submission;
 mod tenants;
 
@@ -14,7 +16,7 @@ use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
-use failure::Failure;
+pub use failure::{Failure, as_json};
 use tokio::net::UnixListener;
 use tokio::sync::Semaphore;
 
@@ -78,6 +80,11 @@ pub async fn serve(
         .route("/v1/gpus/{index}/ignore", post(gpus::ignore))
         .route("/v1/shares", get(tenants::shares))
         .route("/v1/config/reload", post(tenants::reload))
+        .route("/v1/services", get(services::list).post(services::add))
+        .route("/v1/services/profile", post(services::profile))
+        .route("/v1/services/remove", post(services::remove))
+        .route("/v1/services/{name}/profile", post(services::profile_again))
+        .route("/v1/services/{name}/log", get(services::log))
         .route("/v1/policies", get(policy::list))
         .route("/v1/policy", get(policy::status).put(policy::choose))
         .route("/v1/policy/rollback", post(policy::rollback))

@@ -7,6 +7,7 @@ use crate::engine::{Effect, Warrant};
 use crate::model::{Job, JobId, Outcome, PastJob, Phase};
 use crate::node::attempt::Wish;
 use crate::node::ports;
+use crate::sandbox::World;
 
 impl Scheduler {
     pub(super) fn follow_effects(&mut self) {
@@ -45,7 +46,9 @@ impl Scheduler {
                 Effect::Rejected(rejection) => {
                     tracing::warn!("a plan was rejected: {}", rejection.detail)
                 }
-                Effect::Ejected(ejection) => self.note_ejection(*ejection),
+                Effect::Ejected(ejection) => {
+                    self.note_ejection(World::Job, *ejection, self.seating())
+                }
                 Effect::Saved(policy) => _ = self.unsaved.blobs.insert(policy),
                 Effect::Train(lesson) => self.train(lesson),
             }

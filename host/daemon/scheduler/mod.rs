@@ -5,7 +5,9 @@
 
 mod effects;
 mod launch;
+mod lending;
 mod news;
+mod office;
 mod policies;
 mod recovery;
 mod requests;
@@ -17,6 +19,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+pub use lending::{Asset, Offer, Offers, Ticket};
+pub use office::Seating;
 pub use recovery::Parts;
 pub use requests::SubmitError;
 use tokio::sync::mpsc::UnboundedSender;
@@ -33,6 +37,7 @@ use crate::node::cgroup::Cgroup;
 use crate::node::device::Device;
 use crate::node::sampler::GpuState;
 use crate::node::wall_clock;
+use crate::sandbox::World;
 
 /// How many requests may share one decision and one write.
 const BATCH: usize = 256;
@@ -78,14 +83,14 @@ impl Handle {
 
 /// The wall clock at the start, advanced by a clock that never jumps.
 #[derive(Clone, Copy)]
-struct Clock(Time, Instant);
+pub struct Clock(Time, Instant);
 
 impl Clock {
     fn starting_no_earlier_than(time: Time) -> Self {
         Self(wall_clock().max(time), Instant::now())
     }
 
-    fn now(self) -> Time {
+    pub fn now(self) -> Time {
         self.0 + Span::from(self.1.elapsed())
     }
 }
@@ -95,7 +100,7 @@ impl Clock {
 struct Unsaved {
     jobs: BTreeSet<JobId>,
     policies: bool,
-    ejections: Vec<Ejection>,
+    ejections: Vec<(World, Ejection)>,
     blobs: BTreeSet<String>,
     /// Why the last write failed.
     failure: Option<String>,
@@ -122,7 +127,8 @@ pub struct Scheduler {
     /// Launches that the host could not make, with when to try again.
     postponed: BTreeMap<JobId, Time>,
     waiters: BTreeMap<JobId, Vec<oneshot::Sender<()>>>,
-    office: policies::Office,
+    offices: BTreeMap<World, office::Office>,
+    lending: lending::Lending,
     gpus: Vec<(Device, GpuState)>,
     /// To the attempts that are being followed.
     lines: BTreeMap<JobId, UnboundedSender<Wish>>,
@@ -144,6 +150,7 @@ impl Scheduler {
                 .next_wake()
                 .into_iter()
                 .chain(retry)
+                .chain(self.lending.next_look)
                 .chain(self.postponed.values().copied())
                 .min();
             let first = match inbox
@@ -164,6 +171,14 @@ impl Scheduler {
         self.store.close();
     }
 
+    pub fn clock(&self) -> Clock {
+        self.clock
+    }
+
+    pub fn devices(&self) -> Vec<Device> {
+        self.gpus.iter().map(|(device, _)| device.clone()).collect()
+    }
+
     /// Jobs run on, and the next daemon adopts them.
     pub fn stop(&mut self) {
         self.stopped = true;
@@ -172,7 +187,9 @@ impl Scheduler {
 
     fn settle(&mut self) {
         if !self.stopped {
+            self.review_lending();
             self.engine.schedule();
+            self.review_lending();
         }
         self.follow_effects();
         let (saved, now) = (self.save().is_ok(), self.engine.now());

@@ -34,16 +34,22 @@ impl Scheduler {
     }
 
     fn set_gpu(&mut self, index: usize, state: GpuState) {
-        let (device, known) = &mut self.gpus[index];
+        let (_, known) = &mut self.gpus[index];
         if std::mem::discriminant(&known.health) != std::mem::discriminant(&state.health) {
             match &state.health {
                 Health::Ready => tracing::debug!(gpu = index, "ready"),
                 other => tracing::warn!(gpu = index, "not handed out: {other}"),
             }
         }
-        let memory = device.memory.map(|memory| memory - state.ignored);
-        let gpu = Gpu { model: device.model.clone(), memory, ready: state.health == Health::Ready };
         *known = state;
+        self.announce_gpu(index);
+    }
+
+    pub(super) fn announce_gpu(&mut self, index: usize) {
+        let (device, state) = &self.gpus[index];
+        let memory = device.memory.map(|memory| memory - state.ignored);
+        let ready = state.health == Health::Ready && !self.lending.withheld.contains(&index);
+        let gpu = Gpu { model: device.model.clone(), memory, ready };
         self.engine.set_gpu(GpuId { node: NodeId(0), index: index as u32 }, gpu);
     }
 

@@ -1,32 +1,18 @@
-//! The policy's office: who holds it, and what has gone wrong there.
+//! Changes of policy. The job policy runs here, and the serving policy is only kept on record.
 
 use std::sync::Arc;
 
 use super::Scheduler;
-use crate::api::{self, PolicyStatus};
+use super::office::{Office, Seating};
+use crate::api::PolicyStatus;
 use crate::daemon::library::Loaded;
-use crate::daemon::store::{Appointment, EJECTIONS_KEPT};
-use crate::engine::{Briefing, Ejection, Fault, Identity, Lesson, Policy, Understudy};
-use crate::model::Time;
-
-#[derive(Default)]
-pub(super) struct Office {
-    /// The engine knows its policies only as traits. Newest first.
-    pub loaded: Vec<Arc<Loaded>>,
-    pub since: Time,
-    pub changes: u64,
-    /// Newest first.
-    pub ejections: Vec<Ejection>,
-    pub refusal: Option<String>,
-}
+use crate::daemon::store::Appointment;
+use crate::engine::{Briefing, Ejection, Fault, Lesson, Understudy};
+use crate::sandbox::World;
 
 impl Scheduler {
-    /// The active one, and the one behind it.
-    pub fn policies(&self) -> (Option<Arc<Loaded>>, Option<Arc<Loaded>>) {
-        let find = |policy: &Arc<dyn Policy>| {
-            self.office.loaded.iter().find(|loaded| loaded.identity() == policy.identity()).cloned()
-        };
-        (self.engine.active_policy().and_then(find), self.engine.previous_policy().and_then(find))
+    pub fn office(&mut self, world: World) -> &mut Office {
+        self.offices.entry(world).or_default()
     }
 
     pub fn begin_swap(&mut self) -> Briefing {
@@ -39,12 +25,13 @@ impl Scheduler {
         rehearsal: Result<Understudy, Fault>,
     ) -> Result<(), Fault> {
         self.engine.finish_swap(rehearsal)?;
-        let Identity { name, hash, parameters, .. } = policy.identity().as_ref();
-        tracing::info!(policy = name, hash, ?parameters, "the policy is active");
-        self.office.loaded.insert(0, policy);
-        self.office.refusal = None;
-        self.note_change();
+        self.note_swap(policy, self.seating());
         Ok(())
+    }
+
+    pub(super) fn seating(&self) -> Seating {
+        let previous = self.engine.previous_policy().map(|policy| policy.identity().clone());
+        Seating { active: self.engine.identity().clone(), previous }
     }
 
     /// A failure ejects nothing: the policy goes on with what it knew.
@@ -60,72 +47,42 @@ impl Scheduler {
         });
     }
 
-    pub fn note_refusal(&mut self, refusal: String) {
-        tracing::warn!("{}", crate::text::one_line(&refusal, 2_000));
-        self.office.refusal = Some(refusal);
-    }
-
-    pub(super) fn note_ejection(&mut self, ejection: Ejection) {
-        tracing::error!(
-            policy = ejection.name,
-            successor = ejection.successor,
-            "ejected: {}",
-            ejection.fault
-        );
-        self.office.ejections.insert(0, ejection.clone());
-        self.office.ejections.truncate(EJECTIONS_KEPT);
-        self.unsaved.ejections.push(ejection);
-        self.note_change();
-    }
-
-    fn note_change(&mut self) {
-        self.office.loaded = self.chain().collect();
-        self.office.since = self.engine.now();
-        self.office.changes += 1;
+    pub fn note_swap(&mut self, policy: Arc<Loaded>, seating: Seating) {
+        let now = self.engine.now();
+        self.office(policy.world()).note_swap(now, policy, seating);
         self.unsaved.policies = true;
     }
 
-    fn chain(&self) -> impl Iterator<Item = Arc<Loaded>> + use<> {
-        let (active, previous) = self.policies();
-        active.into_iter().chain(previous)
+    pub fn note_refusal(&mut self, world: World, refusal: String) {
+        tracing::warn!("{}", crate::text::one_line(&refusal, 2_000));
+        self.office(world).refusal = Some(refusal);
+    }
+
+    pub fn note_ejection(&mut self, world: World, ejection: Ejection, seating: Seating) {
+        self.unsaved.ejections.push((world, ejection.clone()));
+        self.office(world).note_ejection(ejection, seating);
+        self.unsaved.policies = true;
     }
 
     pub(super) fn appointments(&self) -> Vec<Appointment> {
-        let appointment = |policy: Arc<Loaded>| Appointment {
-            hash: policy.identity().hash.clone(),
-            path: policy.path.clone(),
-            settings: policy.settings.clone(),
-            since: self.office.since,
-        };
-        self.chain().map(appointment).collect()
+        self.offices.values().flat_map(Office::appointments).collect()
     }
 
     /// The hashes that the database names, if it is up to date.
     pub fn stored_components(&self) -> Option<Vec<String>> {
         (!self.unsaved.policies)
-            .then(|| self.chain().map(|policy| policy.identity().hash.clone()).collect())
+            .then(|| self.appointments().into_iter().map(|it| it.hash).collect())
     }
 
-    pub fn policy_status(&self) -> PolicyStatus {
-        let describe = |policy: Arc<Loaded>| api::Office {
-            identity: Identity::clone(policy.identity()),
-            source: policy
-                .path
-                .as_ref()
-                .map_or("bundled".into(), |path| path.display().to_string()),
-        };
-        let native = || api::Office {
-            identity: Identity::clone(self.engine.identity()),
-            source: "native".into(),
-        };
-        let (active, previous) = self.policies();
-        PolicyStatus {
-            active: active.map_or_else(native, describe),
-            since_s: self.office.since,
-            changes: self.office.changes,
-            previous: previous.map(describe),
-            ejections: self.office.ejections.clone(),
-            refusal: self.office.refusal.clone(),
-        }
+    /// The job policy's includes the serving policy's, once there is one.
+    pub fn policy_status(&self, world: World) -> anyhow::Result<PolicyStatus> {
+        let status = |world| self.offices.get(&world)?.status(world);
+        let serving = status(World::Serving).filter(|_| world == World::Job).map(Box::new);
+        let own = status(world).ok_or_else(|| anyhow::anyhow!("there is no {world} policy yet"))?;
+        Ok(PolicyStatus { serving, ..own })
+    }
+
+    pub fn policy_name(&self) -> String {
+        self.engine.identity().name.clone()
     }
 }

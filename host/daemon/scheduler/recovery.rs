@@ -7,21 +7,22 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::policies::Office;
+use super::office::Office;
 use super::{Clock, Deed, Handle, Scheduler, Unsaved};
 use crate::daemon::config::Config;
-use crate::daemon::library::Loaded;
+use crate::daemon::library::{Either, Loaded};
 use crate::daemon::machine::Machine;
 use crate::daemon::record::Record;
 use crate::daemon::state_dir::StateDir;
 use crate::daemon::store::{Appointment, Contents, Store};
-use crate::engine::{Engine, Journal, Policy};
+use crate::engine::{Engine, Journal};
 use crate::model::{JobId, Mib, NodeId, Phase, Slot, Status, Time};
 use crate::node::attempt::{self, Origin, Remains, Wish};
 use crate::node::device::Device;
 use crate::node::monitor::Monitor;
 use crate::node::protocol::{self, Cause, Exit, Order};
 use crate::node::sampler::{GpuState, Sampler};
+use crate::sandbox::World;
 
 pub struct Parts {
     pub config: Arc<Config>,
@@ -29,7 +30,7 @@ pub struct Parts {
     pub store: Store,
     pub contents: Contents,
     pub machine: Machine,
-    /// The active one first.
+    /// Of each world's, the active one first.
     pub policies: Vec<Arc<Loaded>>,
     /// Why a stored policy is not among them.
     pub refusal: Option<String>,
@@ -72,11 +73,23 @@ impl Scheduler {
         let tell = Arc::new(move |job, news| {
             for_news.tell(move |scheduler| scheduler.take_news(job, news))
         });
-        let is_stored = |stored: &&Appointment| {
-            policies.first().is_some_and(|active| active.identity().hash == stored.hash)
+        let office = |world| {
+            let own: Vec<_> =
+                policies.iter().filter(|policy| policy.world() == world).cloned().collect();
+            let is_active = |stored: &&Appointment| {
+                own.first().is_some_and(|active| active.identity().hash == stored.hash)
+            };
+            let stored =
+                contents.policies.iter().find(|stored| stored.world == world).filter(is_active);
+            let ejections = contents
+                .ejections
+                .iter()
+                .filter(|(of, _)| *of == world)
+                .map(|(_, ejection)| ejection.clone());
+            let since = stored.map_or(engine.now(), |stored| stored.since);
+            (world, Office::restore(own, since, ejections.collect()))
         };
-        let since =
-            contents.policies.first().filter(is_stored).map_or(engine.now(), |stored| stored.since);
+        let offices = [World::Job, World::Serving].map(office).into();
         let (active, ended): (Vec<_>, Vec<_>) =
             contents.jobs.into_iter().partition(|record| record.progress.ending.is_none());
         runtime.spawn_blocking(move || drop(ended));
@@ -92,13 +105,8 @@ impl Scheduler {
             unsaved: Unsaved { policies: true, ..Unsaved::default() },
             deeds: Vec::new(),
             waiters: BTreeMap::new(),
-            office: Office {
-                loaded: policies.clone(),
-                since,
-                changes: 0,
-                ejections: contents.ejections,
-                refusal,
-            },
+            offices,
+            lending: Default::default(),
             gpus: machine
                 .devices
                 .into_iter()
@@ -117,6 +125,7 @@ impl Scheduler {
             boot_id: crate::node::boot_id(),
             stopped: false,
         };
+        scheduler.office(World::Job).refusal = refusal;
         scheduler.dismiss_strays();
         for id in scheduler.jobs.keys().copied().collect::<Vec<_>>() {
             scheduler
@@ -125,7 +134,11 @@ impl Scheduler {
         }
         scheduler.review_tenants();
         scheduler.follow_effects();
-        policies.into_iter().rev().for_each(|policy| scheduler.engine.install(policy));
+        for loaded in policies.iter().rev() {
+            if let Either::Job(policy) = &loaded.policy {
+                scheduler.engine.install(policy.clone());
+            }
+        }
         Ok((scheduler, monitor))
     }
 

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use anyhow::Context;
 use tokio::sync::oneshot;
 
-use super::Scheduler;
+use super::{Asset, Scheduler};
 use crate::api::{self, State};
 use crate::daemon::record::{Progress, Record};
+use crate::daemon::serving::definition::Definition;
 use crate::engine::{Briefing, Policy, Refusal};
 use crate::model::{JobId, Request};
 use crate::node::account::Account;
@@ -58,6 +60,17 @@ impl Scheduler {
         self.engine.cancel(job);
         self.follow_effects();
         self.save()
+    }
+
+    /// Durable when this returns.
+    pub fn store_services(
+        &mut self,
+        added: &[Definition],
+        removed: &[String],
+    ) -> anyhow::Result<()> {
+        self.store
+            .change_services(added, removed)
+            .context("the change cannot be stored; check the disk of the daemon's state directory")
     }
 
     /// None if the job is not active.
@@ -123,6 +136,7 @@ impl Scheduler {
                 used_mib: state.used,
                 gpu_percent: state.percent,
                 health: state.health.clone(),
+                serving: self.lending.is_claimed(Asset::Gpu(index)),
                 jobs: self
                     .lines
                     .keys()

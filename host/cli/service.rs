@@ -1,0 +1,203 @@
+//! `hotberth service`
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use clap::Subcommand;
+
+use super::output::{Format, or_dash, write};
+use super::{Connection, shell};
+use crate::api::{Measured, Names, Service, ServiceFile, Serving};
+use crate::client::Client;
+use crate::serving::{ReplicaState, Services};
+use crate::text::{count, one_line, table};
+
+const READY_POLL: std::time::Duration = std::time::Duration::from_millis(50);
+/// How long `add` waits for a service that has no worker loading.
+const DEVICE_WAIT: std::time::Duration = std::time::Duration::from_secs(5);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Serve the services and queries of a file, once each has been tried and profiled (admins only)
+    Add {
+        /// TOML; workers run in its directory, with this environment
+        file: PathBuf,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// List what is served, where, and how it fares
+    List(Common),
+    /// Stop serving services or queries (admins only)
+    Remove {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Measure batch latencies, and change nothing (admins only)
+    Profile {
+        /// A file of services, or the name of one that is served
+        #[arg(value_name = "FILE|NAME")]
+        subject: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Print what a service's workers wrote (admins only)
+    Logs {
+        name: String,
+        #[command(flatten)]
+        connection: Connection,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Common {
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Add { file, common: Common { connection, format } } => {
+            let (client, upload) = (connection.client()?, read(&file)?);
+            let Names { names } = client
+                .post("/v1/services", &upload)
+                .with_context(|| format!("nothing of {} was added", file.display()))?;
+            format.print(&await_ready(&client, &names)?, listing)
+        }
+        Command::List(Common { connection, format }) => {
+            format.print(&connection.client()?.get("/v1/services")?, listing)
+        }
+        Command::Remove { names, common: Common { connection, format } } => {
+            let removed = connection.client()?.post("/v1/services/remove", &Names { names })?;
+            format.print(&removed, |Names { names }| format!("Removed {}.", names.join(", ")))
+        }
+        Command::Profile { subject, common: Common { connection, format } } => {
+            let measured: Vec<Measured> = match Path::new(&subject).exists()
+                || !is_name(&subject)
+                || subject.ends_with(".toml")
+            {
+                true => {
+                    connection.client()?.post("/v1/services/profile", &read(subject.as_ref())?)?
+                }
+                false => {
+                    connection.client()?.post(&format!("/v1/services/{subject}/profile"), &())?
+                }
+            };
+            format.print(&measured, |all| all.iter().map(as_toml).collect::<Vec<_>>().join("\n\n"))
+        }
+        Command::Logs { name, .. } if !is_name(&name) => {
+            bail!("`{name}` is no service's name; `hotberth service list` shows them")
+        }
+        Command::Logs { name, connection } => {
+            let (client, mut offset) = (connection.client()?, 0);
+            loop {
+                let chunk =
+                    client.get_bytes(&format!("/v1/services/{name}/log?offset={offset}"))?;
+                if chunk.is_empty() {
+                    return Ok(());
+                }
+                write(&chunk)?;
+                offset += chunk.len();
+            }
+        }
+    }
+}
+
+fn is_name(text: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+fn read(path: &Path) -> Result<ServiceFile> {
+    let text = crate::files::read_text(path)?;
+    Services::parse(&text).with_context(|| path.display().to_string())?;
+    let directory = std::path::absolute(path)?.parent().context("that is no file")?.into();
+    Ok(ServiceFile { text, directory, environment: shell::environment() })
+}
+
+/// Gives up if a worker fails, or none has been given a device.
+fn await_ready(client: &Client, names: &[String]) -> Result<Serving> {
+    let started = std::time::Instant::now();
+    loop {
+        let mut serving: Serving = client.get("/v1/services")?;
+        serving.services.retain(|service| names.contains(&service.name));
+        let is_coming = |service: &Service| {
+            let is_loading =
+                service.replicas.iter().any(|replica| replica.state == ReplicaState::Loading);
+            !service.ready
+                && service.failure.is_none()
+                && (is_loading || started.elapsed() < DEVICE_WAIT)
+        };
+        if !serving.services.iter().any(is_coming) {
+            return Ok(serving);
+        }
+        std::thread::sleep(READY_POLL);
+    }
+}
+
+fn listing(Serving { url, services, .. }: &Serving) -> String {
+    if services.is_empty() {
+        return "Nothing is served; add something with `hotberth service add FILE`.".into();
+    }
+    let rows = services.iter().map(|service| {
+        let mut devices: Vec<&str> =
+            service.replicas.iter().map(|replica| replica.device.as_str()).collect();
+        devices.dedup();
+        let state = match (service.ready, &service.failure, devices.is_empty()) {
+            (true, ..) => "ready",
+            (_, Some(_), _) => "failing",
+            (.., true) => "waiting for a device",
+            _ => "loading",
+        };
+        [
+            format!("{}{}", service.name, if service.emulated { " (emulated)" } else { "" }),
+            state.into(),
+            format!("{} ms", service.slo_ms),
+            format!("{:.1}", service.rate),
+            service.tally.on_time.to_string(),
+            service.tally.late.to_string(),
+            service.tally.dropped.to_string(),
+            or_dash(service.mean_batch.map(|rows| format!("{rows:.1}"))),
+            if devices.len() > 4 { count(devices.len(), "device") } else { devices.join(", ") },
+        ]
+    });
+    let header =
+        ["SERVICE", "STATE", "TARGET", "ROWS/S", "ON TIME", "LATE", "DROPPED", "BATCH", "ON"];
+    let failures =
+        services.iter().filter_map(|service| Some(one_line(service.failure.as_ref()?, 1_000)));
+    let place = url
+        .as_ref()
+        .map_or("The frontend is not listening; the daemon's log says why.".into(), |url| {
+            format!("Requests go to {url}/v2/models/SERVICE/infer")
+        });
+    [table(header, rows) + "\n"]
+        .into_iter()
+        .chain(failures)
+        .chain([place])
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+/// As lines that can be pasted into the file.
+fn as_toml(measured: &Measured) -> String {
+    let Measured { name, device, length, steps, .. } = measured;
+    let caveats =
+        [(measured.emulated, ", emulated"), (measured.beside_traffic, ", beside other traffic")];
+    let caveats: String =
+        caveats.into_iter().filter_map(|(holds, caveat)| holds.then_some(caveat)).collect();
+    let list = |cell: fn(&crate::api::Step) -> String| {
+        steps.iter().map(cell).collect::<Vec<_>>().join(", ")
+    };
+    format!(
+        "# {name} on a {device}, at length {length}{caveats}\nbatch = [{}]\nlatency_ms = [{}]\nload_s = {:.1}{}",
+        list(|step| step.batch.to_string()),
+        list(|step| format!("{:.3}", step.latency_ms)),
+        measured.load_s.as_secs_f64(),
+        measured
+            .memory_mib
+            .map(|memory| format!("\nmemory_mib = {}", memory.0))
+            .unwrap_or_default()
+    )
+}

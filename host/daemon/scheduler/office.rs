@@ -1,0 +1,116 @@
+//! A policy's office: who holds it, and what has gone wrong there.
+
+use std::sync::Arc;
+
+use crate::api::{self, PolicyStatus};
+use crate::daemon::library::Loaded;
+use crate::daemon::store::{Appointment, EJECTIONS_KEPT};
+use crate::engine::{Ejection, Identity};
+use crate::model::Time;
+use crate::sandbox::World;
+
+/// Who decides, and who would after an ejection, as a core knows them.
+#[derive(Clone)]
+pub struct Seating {
+    pub active: Arc<Identity>,
+    pub previous: Option<Arc<Identity>>,
+}
+
+#[derive(Default)]
+pub struct Office {
+    /// None until a core has said.
+    seating: Option<Seating>,
+    /// A core knows its policies only as traits. Newest first.
+    loaded: Vec<Arc<Loaded>>,
+    since: Time,
+    changes: u64,
+    /// Newest first.
+    ejections: Vec<Ejection>,
+    pub refusal: Option<String>,
+}
+
+impl Office {
+    pub fn restore(loaded: Vec<Arc<Loaded>>, since: Time, ejections: Vec<Ejection>) -> Self {
+        let identity = |rank: usize| loaded.get(rank).map(|policy| policy.identity().clone());
+        let seating = identity(0).map(|active| Seating { active, previous: identity(1) });
+        Self { seating, loaded, since, ejections, ..Self::default() }
+    }
+
+    /// The active one, and the one behind it.
+    pub fn policies(&self) -> (Option<Arc<Loaded>>, Option<Arc<Loaded>>) {
+        let find =
+            |identity| self.loaded.iter().find(|loaded| loaded.identity() == identity).cloned();
+        let seating = self.seating.as_ref();
+        (
+            seating.and_then(|it| find(&it.active)),
+            seating.and_then(|it| find(it.previous.as_ref()?)),
+        )
+    }
+
+    pub fn note_swap(&mut self, now: Time, policy: Arc<Loaded>, seating: Seating) {
+        let Identity { name, hash, parameters, .. } = policy.identity().as_ref();
+        tracing::info!(policy = name, hash, ?parameters, "the policy is active");
+        self.loaded.insert(0, policy);
+        self.refusal = None;
+        self.note_change(now, seating);
+    }
+
+    pub fn note_ejection(&mut self, ejection: Ejection, seating: Seating) {
+        tracing::error!(
+            policy = ejection.name,
+            successor = ejection.successor,
+            "ejected: {}",
+            ejection.fault
+        );
+        self.note_change(ejection.at, seating);
+        self.ejections.insert(0, ejection);
+        self.ejections.truncate(EJECTIONS_KEPT);
+    }
+
+    fn note_change(&mut self, now: Time, seating: Seating) {
+        self.seating = Some(seating);
+        self.loaded = self.chain().collect();
+        self.since = now;
+        self.changes += 1;
+    }
+
+    pub fn chain(&self) -> impl Iterator<Item = Arc<Loaded>> + use<> {
+        let (active, previous) = self.policies();
+        active.into_iter().chain(previous)
+    }
+
+    pub fn appointments(&self) -> impl Iterator<Item = Appointment> {
+        self.chain().map(|policy| Appointment {
+            world: policy.world(),
+            hash: policy.identity().hash.clone(),
+            path: policy.path.clone(),
+            settings: policy.settings.clone(),
+            since: self.since,
+        })
+    }
+
+    pub fn status(&self, world: World) -> Option<PolicyStatus> {
+        let describe = |policy: Arc<Loaded>| api::Office {
+            identity: Identity::clone(policy.identity()),
+            source: policy
+                .path
+                .as_ref()
+                .map_or("bundled".into(), |path| path.display().to_string()),
+        };
+        let native = api::Office {
+            identity: Identity::clone(&self.seating.as_ref()?.active),
+            source: "native".into(),
+        };
+        let (active, previous) = self.policies();
+        Some(PolicyStatus {
+            world,
+            active: active.map_or(native, describe),
+            since_s: self.since,
+            changes: self.changes,
+            previous: previous.map(describe),
+            ejections: self.ejections.clone(),
+            refusal: self.refusal.clone(),
+            serving: None,
+        })
+    }
+}

@@ -1,0 +1,17 @@
+//! The Open Inference Protocol (KServe v2) over HTTP, with Triton's binary tensors. Clients speak it to
+//! the daemon, and the daemon to its workers.
+
+mod connection;
+pub mod emulator;
+mod json;
+mod message;
+mod signature;
+mod tensor;
+
+pub use connection::{Connection, WorkerError};
+pub use message::{HEADER_LENGTH, Inference, Payload, Wanted, header_length};
+pub use signature::{Link, Signature, Spec};
+pub use tensor::{Datatype, Tensor};
+
+/// The reference worker, for ONNX Runtime and PyTorch.
+pub const WORKER_SOURCE: &str = include_str!("worker.py");
