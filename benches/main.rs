@@ -1,7 +1,8 @@
-//! Every speed and memory figure in `docs/performance.md`.
+//! Every speed and memory figure in `docs/performance.md` and `docs/capacity.md`.
 
 mod host;
 mod scheduling;
+mod serving;
 #[doc(hidden)]
 #[path = "../tests/support/mod.rs"]
 pub mod support;
@@ -21,6 +22,8 @@ fn main() {
         host::restart,
         host::sampling,
         scheduling::scale,
+        serving::dispatch,
+        serving::simulation,
     ] {
         bench(&mut criterion);
     }

@@ -1,1 +1,8 @@
-//! The serving core and its simulator.
+//! Serving without a daemon: the core, its policies, the file of services and `hotberth capacity`.
+
+mod command;
+mod containment;
+mod decisions;
+mod lifecycle;
+mod rig;
+mod services;

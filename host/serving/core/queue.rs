@@ -43,12 +43,8 @@ impl Queue {
             return Some(self.0.drain(..ids.len()).collect());
         }
         let wanted: BTreeSet<_> = ids.iter().collect();
-        let positions = self.0.iter().enumerate().filter(|(_, queued)| wanted.contains(&queued.id));
-        let (last, _) = positions
-            .take(ids.len())
-            .enumerate()
-            .last()
-            .and_then(|(found, last)| (found + 1 == ids.len()).then_some(last))?;
+        let mut found = self.0.iter().enumerate().filter(|(_, queued)| wanted.contains(&queued.id));
+        let (last, _) = found.nth(ids.len() - 1)?;
         let (taken, kept): (Vec<_>, Vec<_>) =
             self.0.drain(..=last).partition(|request| wanted.contains(&request.id));
         kept.into_iter().rev().for_each(|request| self.0.push_front(request));

@@ -28,8 +28,10 @@ impl Recording {
         let mut table = csv::ReaderBuilder::new()
             .delimiter(delimiter.unwrap_or(b','))
             .trim(csv::Trim::All)
+            .flexible(true)
             .from_reader(text.trim().as_bytes());
         let is_time = |name: &str| COLUMNS.iter().any(|known| name.eq_ignore_ascii_case(known));
+        let columns = table.headers()?.len();
         let column = table.headers()?.iter().position(is_time).ok_or_else(|| {
             let header = one_line(header, 100);
             anyhow!(
@@ -43,12 +45,17 @@ impl Recording {
             if row.iter().all(str::is_empty) {
                 continue;
             }
-            let (line, cell) = (row.position().map_or(0, csv::Position::line), &row[column]);
+            let (line, cells) = (row.position().map_or(0, csv::Position::line), row.len());
+            ensure!(
+                cells == columns,
+                "line {line} has {cells} cells and the header has {columns}; write fractions with a decimal point"
+            );
+            let cell = &row[column];
             let time =
                 moment(cell).filter(|&(_, is_date)| *are_dates.get_or_insert(is_date) == is_date);
             times.push(time.map(|(seconds, _)| seconds).ok_or_else(|| {
                 anyhow!(
-                    "line {line}: `{}` is no time like the others; write all as seconds, with a decimal point, or all like 2024-01-31 09:30:00.25",
+                    "line {line}: `{}` is not a time, or is written unlike the first; write all as seconds, with a decimal point, or all like 2024-01-31 09:30:00.25",
                     one_line(cell, 40)
                 )
             })?);
@@ -78,7 +85,7 @@ mod tests {
     #[test]
     fn seconds_and_dates_give_the_same_gaps() {
         let dates = "n;TIMESTAMP\n1;2023-11-16 18:15:46.5\n2;2023-11-16T19:15:47+01:00\n;\n3;2023-11-16 18:15:48.5";
-        for text in ["arrival_s\n4\n0\n1\n", dates] {
+        for text in ["arrival_s,n\n4,1\n \n0,2\n1,3\n", dates] {
             assert_eq!(Recording::parse(text).unwrap().gaps, [0.5, 1.5]);
         }
     }
@@ -87,9 +94,9 @@ mod tests {
     fn what_is_no_recording_is_refused() {
         for (text, expected) in [
             ("when\n1\n2", "must name a column `timestamp`"),
-            ("arrival_s\n1\nsoon", "line 3: `soon` is no time"),
-            ("arrival_s\n1\n2024-01-31 09:30:00", "no time like the others"),
-            ("arrival_s\n1,5\n2,5", "2 fields"),
+            ("arrival_s\n1\nsoon", "line 3: `soon` is not a time"),
+            ("arrival_s\n1\n2024-01-31 09:30:00", "unlike the first"),
+            ("arrival_s\n1,5\n2,5", "line 2 has 2 cells"),
             ("arrival_s\n1\n1", "two different times"),
             ("arrival_s", "two different times"),
         ] {

@@ -49,7 +49,8 @@ impl Lane {
     pub fn offer(&self, now: Time, table: &Latencies, cap: u32) -> Option<Offer> {
         let (head, queued) = (self.queue.first()?, f64::from(self.queue.rows()));
         let left = self.time_left(now, head);
-        let (steps, longest) = (table.steps(), table.of(cap.max(head.rows))?.min(left));
+        let capped = table.of(cap.max(head.rows)).unwrap_or(Span::FOREVER);
+        let (steps, longest) = (table.steps(), capped.min(left));
         let timely = &steps[..steps.partition_point(|step| step.latency <= longest)];
         let (step, throughput) = best(timely, head.rows, |_| queued)?;
 

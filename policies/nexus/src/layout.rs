@@ -10,10 +10,10 @@ use hotberth_sdk::serving::{
 use crate::config::{Config, Discipline, Routing};
 use crate::lane::Lane;
 use crate::router::Router;
-use crate::sessions::Session;
+use crate::sessions::{Session, filled_in_time};
 
 /// A batch cannot be interrupted. So for each device that could take over meanwhile, it may last
-/// this part of the tightest budget, and in any case half of it.
+/// this part of the tightest budget, and in any case half of it or as long as was planned.
 const BLOCKING: f64 = 0.25;
 /// The part of its budget that a batch keeps in hand for waiting until a device is idle.
 const SLACK: f64 = 0.15;
@@ -41,10 +41,14 @@ pub struct Seat {
 impl Layout {
     pub fn new(pool: &Pool, config: &Config, sessions: &[Session], plan: &Plan) -> Self {
         let mut layout = Self::default();
-        let tightest = sessions.iter().map(|session| session.budget).min().unwrap_or_default();
+        // Stages lend each other time, so a short budget in a query is not as tight as it looks.
+        let tightest =
+            pool.streams().map(|stream| pool.even_budget(stream)).min().unwrap_or_default();
         for (session, devices) in sessions.iter().flat_map(|session| by_readiness(pool, session)) {
             let lanes = match config.routing {
-                Routing::Central => layout.open_shared(pool, config, &session, &devices, tightest),
+                Routing::Central => {
+                    layout.open_shared(pool, config, &session, &devices, plan, tightest)
+                }
                 Routing::Fixed => layout.open_each(pool, config, &session, &devices, plan),
             };
             if let Some(router) = Router::new(lanes) {
@@ -80,6 +84,7 @@ impl Layout {
         config: &Config,
         session: &Session,
         devices: &[&Device],
+        plan: &Plan,
         tightest: Span,
     ) -> Vec<(usize, f64)> {
         let mut tables = BTreeMap::new();
@@ -94,7 +99,9 @@ impl Layout {
         let lane = self.open(config, session, fastest.clone(), rate, protected);
         for device in devices {
             let Some(Some(table)) = tables.get(&device.kind) else { continue };
-            let cap = table.largest_within(longest).map_or(1, |step| step.rows);
+            let brief = table.largest_within(longest).map_or(1, |step| step.rows);
+            let planned = plan.share(session.streams[0], device.id).map_or(1, |share| share.batch);
+            let cap = brief.max(planned);
             self.seats.entry(device.id).or_default().push(Seat { lane, table: table.clone(), cap });
         }
         vec![(lane, 1.0)]
@@ -124,8 +131,7 @@ impl Layout {
             let planned = plan.share(stream, device.id).filter(|share| share.rate > 0.0);
             let saturating = table.largest_within(Span(session.budget.0 / 2));
             let batch = planned.map(|it| it.batch).or(saturating.map(|it| it.rows)).unwrap_or(1);
-            let cap = batch.min(table.largest_within(Span::FOREVER)?.rows);
-            let seat = Seat { lane: self.lanes.len(), table: table.clone(), cap };
+            let seat = Seat { lane: self.lanes.len(), table: table.clone(), cap: batch };
             self.seats.entry(device.id).or_default().push(seat);
             let rate = session.demand(pool) * weight / total;
             Some((self.open(config, session, table, rate, batch), weight))
@@ -174,11 +180,7 @@ fn by_readiness<'a>(pool: &'a Pool, session: &Session) -> Vec<(Session, Vec<&'a 
 
 /// The smallest batch that is nearly as cheap as the best one that fills in time.
 fn efficient_batch(table: &Latencies, rate: f64, budget: Span, longest: Span) -> u32 {
-    let fills_in_time = |step: &&Step| {
-        let time = f64::from(step.rows) / rate + step.latency.as_secs_f64();
-        step.latency <= longest && time <= budget.as_secs_f64()
-    };
-    let mut reachable = table.steps().iter().filter(fills_in_time);
-    let best = reachable.clone().map(|step| step.throughput()).fold(0.0, f64::max);
+    let mut reachable = filled_in_time(table, rate, budget).filter(|step| step.latency <= longest);
+    let best = reachable.clone().map(Step::throughput).fold(0.0, f64::max);
     reachable.find(|step| step.throughput() >= (1.0 - WASTE) * best).map_or(1, |step| step.rows)
 }

@@ -33,8 +33,9 @@ pub fn plan(pool: &Pool, config: &Config, sessions: &[Session], previous: &Plan)
     };
     let mut needs: Vec<_> = sessions.iter().map(need).collect();
     let mut planner = Planner { pool, previous, plan: Plan::default() };
-    for fleet in fleets(pool) {
-        planner.fill(fleet, &mut needs);
+    for mut fleet in fleets(pool) {
+        // Like loads outgrow their devices together, so a packing that is cut to fit may leave some.
+        while !fleet.is_empty() && planner.fill(&mut fleet, &mut needs) {}
     }
     needs.iter().for_each(|need| planner.ensure_replica(need));
     if config.routing == Routing::Central {
@@ -64,8 +65,8 @@ fn fleets(pool: &Pool) -> Vec<Vec<&Device>> {
 }
 
 impl<'a> Planner<'a> {
-    /// Places as much as fits, the same part of each need.
-    fn fill(&mut self, fleet: Vec<&'a Device>, needs: &mut [Need<'a>]) {
+    /// Takes devices from the fleet for as much as fits, the same part of each need. False if it took none.
+    fn fill(&mut self, fleet: &mut Vec<&'a Device>, needs: &mut [Need<'a>]) -> bool {
         let (pool, sample) = (self.pool, fleet[0]);
         let (mut needs, demands): (Vec<_>, Vec<_>) = (needs.iter_mut())
             .filter(|need| need.rate > 0.0 && need.devices.iter().any(|it| it.id == sample.id))
@@ -78,6 +79,7 @@ impl<'a> Planner<'a> {
         };
         let mut bins = pack_within(&demands, fleet.len(), fit);
         bins.truncate(fleet.len());
+        let takes_any = !bins.is_empty();
         for (bin, device) in self.assign(bins, &sessions, fleet) {
             for Resident { demand, rate, batch } in bin.residents {
                 self.add(sessions[demand], device, batch, rate);
@@ -86,6 +88,7 @@ impl<'a> Planner<'a> {
             }
             self.plan.placements.entry(device.id).and_modify(|it| it.cycle = Some(bin.cycle));
         }
+        takes_any
     }
 
     fn demand(&self, need: &Need, device: &Device) -> Option<Demand> {
@@ -104,7 +107,7 @@ impl<'a> Planner<'a> {
         &self,
         mut bins: Vec<Bin>,
         sessions: &[&Session],
-        mut devices: Vec<&'a Device>,
+        devices: &mut Vec<&'a Device>,
     ) -> Vec<(Bin, &'a Device)> {
         let affinity = |bin: &Bin, device: &Device| {
             let streams =

@@ -28,7 +28,18 @@ pub fn gather(pool: &Pool, budgets: &BTreeMap<StreamId, Span>, pools: bool) -> V
             None => sessions.push(Session { streams: vec![stream.id], budget, reserve }),
         }
     }
-    sessions
+    sessions.into_iter().flat_map(|session| session.release_the_busy(pool)).collect()
+}
+
+/// The steps whose batches fill and run within the budget, at so many rows per second.
+pub fn filled_in_time(
+    table: &Latencies,
+    rate: f64,
+    budget: Span,
+) -> impl Iterator<Item = Step> + Clone {
+    table.steps().iter().copied().filter(move |step| {
+        f64::from(step.rows) / rate + step.latency.as_secs_f64() <= budget.as_secs_f64()
+    })
 }
 
 fn reserve(pool: &Pool, budgets: &BTreeMap<StreamId, Span>, stage: StreamId) -> Span {
@@ -37,14 +48,37 @@ fn reserve(pool: &Pool, budgets: &BTreeMap<StreamId, Span>, stage: StreamId) -> 
 }
 
 impl Session {
-    /// Pooling must not cost any of them a device that it could use alone.
+    /// Pooling must not cost any of them a device, or a size of request, that it has alone.
     fn admits(&self, pool: &Pool, newcomer: &Stream) -> bool {
-        self.members(pool).next().is_some_and(|first| first.group == newcomer.group) && {
-            let (ours, theirs) = (self.devices(pool), pool.devices_for(newcomer));
-            let together = || self.streams.iter().copied().chain([newcomer.id]);
-            ours.iter().map(|device| device.id).eq(theirs.iter().map(|device| device.id))
-                && ours.iter().all(|device| pool.fit_together(together(), device))
-        }
+        let Some(first) = self.members(pool).next().filter(|it| it.group == newcomer.group) else {
+            return false;
+        };
+        let reach = |stream: &Stream| {
+            let largest =
+                |device: &Device| Some(stream.profiles.on(device.kind)?.steps().last()?.rows);
+            pool.devices_for(stream).into_iter().map(|it| (it.id, largest(it))).collect::<Vec<_>>()
+        };
+        let together = || self.streams.iter().copied().chain([newcomer.id]);
+        reach(first) == reach(newcomer)
+            && self.devices(pool).iter().all(|device| pool.fit_together(together(), device))
+    }
+
+    /// Each stream in a pool adds its own layers to every batch, so one that fills batches by itself
+    /// is cheaper alone.
+    fn release_the_busy(self, pool: &Pool) -> Vec<Self> {
+        let pooled = self.throughput(pool);
+        let alone = |&stream: &StreamId| Self { streams: vec![stream], ..self };
+        let (busy, quiet): (Vec<_>, Vec<_>) =
+            self.streams.iter().partition(|stream| alone(stream).throughput(pool) > pooled);
+        let rest = Some(Self { streams: quiet, ..self }).filter(|it| !it.streams.is_empty());
+        busy.iter().map(alone).chain(rest).collect()
+    }
+
+    /// Rows per second of device time, in the best batch that its load fills in time.
+    fn throughput(&self, pool: &Pool) -> f64 {
+        let table = self.devices(pool).first().and_then(|it| self.typical_table(pool, it.kind));
+        let steps = table.iter().flat_map(|it| filled_in_time(it, self.demand(pool), self.budget));
+        steps.map(Step::throughput).fold(0.0, f64::max)
     }
 
     pub fn members<'a>(&self, pool: &'a Pool) -> impl Iterator<Item = &'a Stream> + Clone {

@@ -38,7 +38,7 @@ impl ServingPolicy for TimeoutBatch {
             .parameter("headroom", 0.5, "How much more load to plan for than there is")
             .choice(
                 "placement",
-                &["proportional", "everywhere"],
+                &["everywhere", "proportional"],
                 "Which of the devices in use a model is on",
             )
     }
