@@ -1,7 +1,7 @@
 //! What is no job policy is refused by name, and the old policy stays.
 
 use hotberth::api::State;
-use hotberth::sandbox::{BUNDLED, Setting};
+use hotberth::sandbox::{BUNDLED, BUNDLED_SERVING, Setting, World};
 
 use crate::support::{Daemon, assert_contains, component, fails, sandbox};
 
@@ -49,6 +49,19 @@ fn bad_files_are_refused_by_name() {
         "sjf"
     );
     assert_eq!(daemon.status().changes, 0);
+}
+
+#[test]
+fn each_bundled_policy_is_of_one_world() {
+    let worlds =
+        [(BUNDLED, World::Job, "policy/pool"), (BUNDLED_SERVING, World::Serving, "policy/cluster")];
+    for (bundled, world, foreign) in worlds {
+        for &(name, bytes) in bundled {
+            let component = sandbox().compile(bytes.into()).unwrap();
+            assert_eq!((component.description.name.as_str(), component.world), (name, world));
+            assert!(!String::from_utf8_lossy(bytes).contains(foreign), "{name}");
+        }
+    }
 }
 
 #[test]

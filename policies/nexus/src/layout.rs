@@ -97,11 +97,14 @@ impl Layout {
         let rate = session.demand(pool);
         let protected = efficient_batch(fastest, rate, session.budget, longest);
         let lane = self.open(config, session, fastest.clone(), rate, protected);
+        // A session that keeps whole devices busy anyway holds nobody up by its longest batches.
+        let planned = || plan.shares_of(session.streams[0]).filter(|(_, share)| share.rate > 0.0);
+        let has_whole_device = planned().count() > 1;
         for device in devices {
             let Some(Some(table)) = tables.get(&device.kind) else { continue };
             let brief = table.largest_within(longest).map_or(1, |step| step.rows);
-            let planned = plan.share(session.streams[0], device.id).map_or(1, |share| share.batch);
-            let cap = brief.max(planned);
+            let allowed = planned().filter(|&(id, _)| has_whole_device || id == device.id);
+            let cap = allowed.map(|(_, share)| share.batch).fold(brief, u32::max);
             self.seats.entry(device.id).or_default().push(Seat { lane, table: table.clone(), cap });
         }
         vec![(lane, 1.0)]

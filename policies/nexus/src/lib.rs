@@ -1,8 +1,8 @@
 //! Nexus (Shen et al., SOSP 2019): batch-aware planning, and dispatch by deadline.
 //!
-//! Each epoch the [`splitting`] divides queries' targets among their stages, streams are pooled into
-//! [`sessions`], and the [`planner`] gives those devices by squishy bin [`packing`]. In between, the
-//! [`dispatcher`] gives each idle device a batch from one [`lane`] of the present [`layout`].
+//! Each epoch, `splitting` divides queries' targets among their stages, streams are pooled into
+//! `sessions`, and the `planner` gives those devices by squishy bin `packing`. In between, the
+//! `dispatcher` gives each idle device a batch from one `lane` of the present `layout`.
 
 mod config;
 mod dispatcher;

@@ -1,8 +1,10 @@
 //! What the core guarantees for requests, replicas and devices.
 
+use std::collections::BTreeSet;
+
 use hotberth::model::{Span, Time};
 use hotberth::serving::{
-    Availability, Core, Device, DeviceClass, DeviceId, Group, GroupId, ModelId, Refusal,
+    Availability, Core, Device, DeviceClass, DeviceId, Effect, Group, GroupId, ModelId, Refusal,
     ReplicaState, Stream, StreamId, Submission, Unknown,
 };
 
@@ -173,7 +175,7 @@ fn replicas_follow_the_measured_load_and_a_newcomer_knows_it() {
 fn a_profile_is_corrected_from_measured_batches_and_recovers() {
     let mut rig = ready(1, "nexus");
     let alone = |rig: &Rig| rig.core.pool().lines[&StreamId(0)].stream.profiles["gpu"].shortest();
-    rig.slowness = 2;
+    rig.slowness = Some(2);
     rig.offer(&[0], 50, Span::from_secs(4));
     assert!((ms(18)..=ms(21)).contains(&alone(&rig)), "{:?}", alone(&rig));
     rig.pass(Span::from_secs(60));
@@ -224,7 +226,7 @@ fn random_trouble_loses_no_request() {
     for (seed, words) in natively.chain(POLICIES).cycle().take(15).enumerate() {
         let mut random = fastrand::Rng::with_seed(seed as u64);
         let mut rig = if words == "native" { Rig::new(3, 0) } else { Rig::new(3, 0).under(words) };
-        let (mut streams, mut open) = (0, std::collections::BTreeSet::new());
+        let (mut streams, mut open) = (0, BTreeSet::new());
         for _ in 0..1_500 {
             let id = StreamId(random.u32(streams.max(4) - 4..=streams));
             let device = DeviceId(random.u32(..3));
@@ -259,8 +261,8 @@ fn random_trouble_loses_no_request() {
         rig.pass(Span::from_secs(1));
         for (_, effect) in &rig.effects {
             match effect {
-                hotberth::serving::Effect::Drop(request, _) => assert!(open.remove(&request.id)),
-                hotberth::serving::Effect::Ejected(ejection) => panic!("{words}: {ejection:?}"),
+                Effect::Drop(request, _) => assert!(open.remove(&request.id)),
+                Effect::Ejected(ejection) => panic!("{words}: {ejection:?}"),
                 _ => {}
             }
         }

@@ -67,8 +67,8 @@ pub struct Rig {
     pub finished: BTreeMap<RequestId, u32>,
     /// Whether claims and loads succeed at once. Otherwise they wait for the test.
     pub is_prompt: bool,
-    /// How many times longer batches take than the first profiles say.
-    pub slowness: u64,
+    /// If given, batches take so many times as long as `profiles` says, whatever the core expects.
+    pub slowness: Option<u64>,
 }
 
 impl Rig {
@@ -80,7 +80,7 @@ impl Rig {
             running: Vec::new(),
             finished: BTreeMap::new(),
             is_prompt: true,
-            slowness: 0,
+            slowness: None,
         };
         (0..gpus).for_each(|id| rig.core.set_device(gpu(id)));
         (0..streams).for_each(|id| rig.add(stream(id), 600));
@@ -139,8 +139,8 @@ impl Rig {
     pub fn pass(&mut self, time: Span) {
         let (end, slowness) = (self.core.now() + time, self.slowness);
         let takes = |batch: &Batch| match slowness {
-            0 => batch.expected,
-            factor => ms(factor * (8 + 2 * u64::from(batch.rows()))),
+            None => batch.expected,
+            Some(factor) => ms(factor * (8 + 2 * u64::from(batch.rows()))),
         };
         self.obey();
         while self.core.now() < end {
