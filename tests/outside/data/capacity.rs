@@ -19,12 +19,16 @@ fn worst(report: &Value) -> f64 {
 /// `needed` is the published count of GPUs with every request on time.
 fn nexus_holds_92_percent(scenario: &str, gpus: u32, needed: f64) {
     let bound = f64::from(gpus) / (0.99 * needed);
-    let flags = format!("--gpus {gpus} --scale {}", 0.92 * bound);
-    let report = simulate(scenario, &flags);
+    let report = simulate(scenario, &format!("--gpus {gpus} --scale {}", 0.92 * bound));
     assert!((report["bound_scale"].as_f64().unwrap() / bound - 1.0).abs() < 0.001, "{report}");
     assert!(worst(&report) >= 0.99, "{report}");
-    let baseline = simulate(scenario, &format!("{flags} --policy timeout-batch --duration 3s"));
-    assert!(worst(&baseline) < 0.99, "{baseline}");
+}
+
+#[test]
+fn the_tuned_baseline_falls_short_of_that_on_8_gpus() {
+    let policy = "--policy timeout-batch --set batch_time=0.3 --set delay=0.45 --set headroom=100";
+    let on_time = |scale| worst(&simulate("a100-4", &format!("--gpus 8 --scale {scale} {policy}")));
+    assert!(on_time(1.1) >= 0.99 && on_time(1.158) < 0.99);
 }
 
 #[test]
