@@ -1,5 +1,6 @@
 //! Every speed and memory figure in `docs/performance.md` and `docs/capacity.md`.
 
+mod frontend;
 mod host;
 mod scheduling;
 mod serving;
@@ -21,6 +22,8 @@ fn main() {
         host::launch,
         host::restart,
         host::sampling,
+        frontend::overhead,
+        frontend::throughput,
         scheduling::scale,
         serving::dispatch,
         serving::simulation,

@@ -45,6 +45,11 @@ impl Connection {
         Self { address, route: format!("/v2/models/{model}"), is_binary: false, sender: None }
     }
 
+    /// For a server that is not greeted.
+    pub fn with_binary(self, is_binary: bool) -> Self {
+        Self { is_binary, ..self }
+    }
+
     /// Fails until the model is ready. Also finds out whether the server takes binary data.
     pub async fn greet(&mut self) -> Result<Signature, WorkerError> {
         self.exchange(&format!("{}/ready", self.route), None).await?;

@@ -53,7 +53,10 @@ def load_onnx(path: str, on_gpu: bool) -> Model:
     def specs(nodes: list[Any]) -> Specs:
         kinds = [node.type.removeprefix("tensor(").removesuffix(")") for node in nodes]
         return {
-            node.name: (ONNX_TYPES.get(kind, kind.upper()), [size if isinstance(size, int) else -1 for size in node.shape])
+            node.name: (
+                ONNX_TYPES.get(kind, kind.upper()),
+                [size if isinstance(size, int) else -1 for size in node.shape],
+            )
             for node, kind in zip(nodes, kinds, strict=True)
         }
 
@@ -148,7 +151,8 @@ def serve(model: Model, port: int) -> None:
 
         def answer(self, status: int, message: dict[str, Any], binary: bytes = b"") -> None:
             text = json.dumps(message).encode()
-            head = f"HTTP/1.1 {status} -\r\nContent-Length: {len(text) + len(binary)}\r\n{HEADER_LENGTH}: {len(text)}\r\n\r\n"
+            lengths = f"Content-Length: {len(text) + len(binary)}\r\n{HEADER_LENGTH}: {len(text)}"
+            head = f"HTTP/1.1 {status} -\r\n{lengths}\r\n\r\n"
             self.wfile.write(b"".join([head.encode(), text, binary]))
 
     ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()

@@ -18,6 +18,7 @@ mod preemption;
 mod profiling;
 mod restart;
 mod scenarios;
+mod serving;
 mod simulator;
 #[doc(hidden)]
 #[path = "../support/mod.rs"]

@@ -1,4 +1,4 @@
-//! The tests that need more than cargo: public data, root, or PyTorch. `.ci/run` provides those, and
+//! The tests that need more than cargo: public data, root, PyTorch or ONNX Runtime. `.ci/run` provides those, and
 //! each test fails without them.
 
 #![cfg(test)]
@@ -17,6 +17,7 @@ mod root {
     mod resources;
     mod users;
 }
+mod serving;
 #[doc(hidden)]
 #[path = "../support/mod.rs"]
 pub mod support;

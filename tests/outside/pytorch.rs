@@ -5,7 +5,8 @@ use std::process::Command;
 use hotberth::api::State;
 
 use crate::support::{
-    Daemon, PROGRAM, Stub, assert_contains, component, process_state, repository, succeeds, until,
+    ANY_PORT, Daemon, PROGRAM, Stub, assert_contains, component, fails, process_state, repository,
+    succeeds, until,
 };
 
 #[test]
@@ -90,6 +91,24 @@ fn pickyman_stops_a_trainer_between_epochs_and_it_ends_with_the_same_loss() {
     assert_contains(&preempted, "resumed after epoch");
     assert_contains(&undisturbed, "final loss");
     assert_eq!(preempted.lines().last(), undisturbed.lines().last());
+}
+
+#[test]
+fn the_reference_worker_serves_a_module_and_does_not_fall_back_from_a_gpu() {
+    let torchrun = std::env::var_os("TORCHRUN").expect("set TORCHRUN to the path of torchrun");
+    let (python, model) = (
+        std::path::Path::new(&torchrun).with_file_name("python"),
+        repository("examples/services/doubler.py"),
+    );
+    let file = |device| {
+        format!(
+            "[[services]]\nname = 'm'\nslo_ms = 9000\nworker = {{ torch = {model:?}, python = {python:?}, devices = ['{device}'] }}"
+        )
+    };
+    let daemon = Daemon::with_virtual_gpus(1, ANY_PORT);
+    daemon.write("gpu.toml", file("gpu"));
+    fails(&mut daemon.cli("service add gpu.toml"), "PyTorch cannot use the GPU");
+    assert_eq!(daemon.serve(&file("cpu")).infer("m", &[1.0, 3.0]), Ok(vec![2.0, 6.0]));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod daemon;
 mod forecast;
+mod frontend;
 mod stub;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 
 pub use daemon::Daemon;
 pub use forecast::{earlier_run, forecast, training};
+pub use frontend::{ANY_PORT, Frontend, emulated};
 use hotberth::sandbox::{Options, Sandbox};
 pub use stub::Stub;
 

@@ -17,8 +17,7 @@ use crate::text::{one_line, suggest};
 impl Server {
     /// Serves again what an earlier daemon did. Returns the first thing that went wrong.
     pub async fn restore(self: &Arc<Self>, stored: Vec<Definition>) -> Result<()> {
-        let _turn = self.one_change_at_a_time.lock().await;
-        self.find_devices().await?;
+        let _turn = self.take_turn().await?;
         let mut catalogue = Catalogue::default();
         let results: Vec<_> =
             stored.into_iter().map(|definition| catalogue.add(definition)).collect();
@@ -29,9 +28,9 @@ impl Server {
 
     /// Returns the names that clients can call.
     pub async fn add(self: &Arc<Self>, file: &Services, origin: &Origin) -> Result<Vec<String>> {
-        let _turn = self.one_change_at_a_time.lock().await;
+        let _turn = self.take_turn().await?;
         let mut catalogue = self.peek(|desk| desk.catalogue.clone());
-        let mut added = self.define(file, origin).await?;
+        let mut added = self.define(file, origin)?;
         if let Some(taken) = added
             .iter()
             .find(|new| catalogue.definitions.iter().any(|old| old.name() == new.name()))
@@ -60,13 +59,13 @@ impl Server {
         file: &Services,
         origin: &Origin,
     ) -> Result<Vec<Measured>> {
-        let _turn = self.one_change_at_a_time.lock().await;
-        self.try_all(&mut self.define(file, origin).await?, true).await
+        let _turn = self.take_turn().await?;
+        self.try_all(&mut self.define(file, origin)?, true).await
     }
 
     /// Measures what is already served, with all that it needs. Its tables stay as they are.
     pub async fn profile_again(self: &Arc<Self>, name: &str) -> Result<Vec<Measured>> {
-        let _turn = self.one_change_at_a_time.lock().await;
+        let _turn = self.take_turn().await?;
         let mut definitions = self.peek(|desk| desk.catalogue.definitions.clone());
         check_known(&definitions, name)?;
         let mut needed = vec![name.to_owned()];
@@ -81,7 +80,7 @@ impl Server {
 
     /// Prefixes and stages that nothing uses any more go too. Returns all that was removed.
     pub async fn remove(self: &Arc<Self>, mut names: Vec<String>) -> Result<Vec<String>> {
-        let _turn = self.one_change_at_a_time.lock().await;
+        let _turn = self.take_turn().await?;
         let mut catalogue = self.peek(|desk| desk.catalogue.clone());
         names.iter().try_for_each(|name| check_known(&catalogue.definitions, name))?;
         names.iter().for_each(|name| catalogue.remove(name));
@@ -115,8 +114,7 @@ impl Server {
         Ok(names)
     }
 
-    async fn define(self: &Arc<Self>, file: &Services, origin: &Origin) -> Result<Vec<Definition>> {
-        self.find_devices().await?;
+    fn define(&self, file: &Services, origin: &Origin) -> Result<Vec<Definition>> {
         let best = self.peek(|desk| desk.seats.all.values().map(|seat| seat.device.class).min());
         Definition::all_of(file, origin, best.unwrap_or(DeviceClass::Cpu))
     }
@@ -164,6 +162,7 @@ impl Server {
                 });
             }
             only_in(&new.entries, &old.entries).for_each(|entry| desk.shapes.open(core, entry));
+            self.end_loans(desk);
         });
     }
 }

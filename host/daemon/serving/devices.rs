@@ -40,13 +40,17 @@ pub struct Lingering(watch::Sender<usize>);
 /// The moment when no worker lingers on a device.
 pub struct Vacated(watch::Receiver<usize>);
 
-/// A device for profiling, until it is dropped.
+/// A device for profiling.
 pub struct Loan {
-    server: Arc<Server>,
-    id: DeviceId,
     pub asset: Asset,
     /// Some if it is also serving.
     pub shared: Option<Lingering>,
+}
+
+/// The turn to change what is served. What is borrowed during it is kept until its end.
+pub struct Turn<'a> {
+    server: &'a Arc<Server>,
+    _only_one: tokio::sync::MutexGuard<'a, ()>,
 }
 
 impl Drop for Lingering {
@@ -55,15 +59,9 @@ impl Drop for Lingering {
     }
 }
 
-impl Drop for Loan {
+impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        if self.shared.is_none() {
-            self.server.with(|desk| {
-                desk.seats.all.entry(self.id).and_modify(|seat| seat.is_borrowed = false);
-                self.server.release(desk, self.id);
-                self.server.follow_offers(desk);
-            });
-        }
+        self.server.with(|desk| self.server.end_loans(desk));
     }
 }
 
@@ -85,8 +83,36 @@ impl Vacated {
 }
 
 impl Server {
+    pub(super) async fn take_turn(self: &Arc<Self>) -> Result<Turn<'_>> {
+        let turn = Turn { server: self, _only_one: self.one_change_at_a_time.lock().await };
+        self.find_devices().await.map(|()| turn)
+    }
+
+    /// What has been lent goes to the core, which keeps it or gives it back. So a job that had to leave
+    /// for a model's profiling does not return only to leave again for its serving.
+    pub(super) fn end_loans(self: &Arc<Self>, desk: &mut Desk) {
+        let borrowed = desk
+            .seats
+            .all
+            .iter_mut()
+            .filter_map(|(&id, seat)| std::mem::take(&mut seat.is_borrowed).then_some(id));
+        let borrowed: Vec<_> = borrowed.collect();
+        self.follow_offers(desk);
+        for id in borrowed {
+            if desk
+                .core
+                .pool()
+                .berths
+                .get(&id)
+                .is_none_or(|berth| berth.device.availability != Availability::Held)
+            {
+                self.release(desk, id);
+            }
+        }
+    }
+
     /// The GPUs come first, and of each class the highest-numbered, since jobs take the lowest.
-    pub(super) async fn find_devices(self: &Arc<Self>) -> Result<()> {
+    async fn find_devices(self: &Arc<Self>) -> Result<()> {
         if self.peek(|desk| desk.seats.offers.is_some()) {
             return Ok(());
         }
@@ -193,28 +219,28 @@ impl Server {
         let chosen = self.with(|desk| {
             let offers = desk.seats.offers.clone()?;
             let rank = |seat: &Seat| match (*offers.borrow().get(&seat.asset)?, seat.claim) {
-                (Offer::Free | Offer::Lent(_), None) => Some(0),
-                (Offer::Lent(_), Some(_)) => Some(1),
-                (Offer::Busy, None) => Some(2),
+                _ if seat.is_borrowed => Some(0),
+                (Offer::Free | Offer::Lent(_), None) => Some(1),
+                (Offer::Lent(_), Some(_)) => Some(2),
+                (Offer::Busy, None) => Some(3),
                 _ => None,
             };
             let of_kind = desk.seats.all.values_mut().filter(|seat| seat.device.kind == kind);
             let (_, seat) = of_kind
                 .filter_map(|seat| Some((rank(seat)?, seat)))
                 .min_by_key(|&(rank, _)| rank)?;
-            let (id, asset, shared) =
-                (seat.device.id, seat.asset, seat.claim.map(|_| seat.linger()));
-            seat.is_borrowed = shared.is_none();
-            if shared.is_none() {
+            let (id, asset) = (seat.device.id, seat.asset);
+            let shared = seat.claim.filter(|_| !seat.is_borrowed).map(|_| seat.linger());
+            if seat.claim.is_none() {
+                seat.is_borrowed = true;
                 self.claim(desk, id);
                 self.follow_offers(desk);
             }
-            Some((id, asset, shared, desk.seats.all.get(&id)?.claim?, offers))
+            Some((Loan { asset, shared }, desk.seats.all.get(&id)?.claim?, offers))
         });
-        let (id, asset, shared, ticket, mut offers) = chosen
+        let (loan, ticket, mut offers) = chosen
             .with_context(|| format!("no {kind} can be had to try it on; see `hotberth gpus`"))?;
-        let loan = Loan { server: self.clone(), id, asset, shared };
-        let lent = offers.wait_for(|offers| offers.get(&asset) == Some(&Offer::Lent(ticket)));
+        let lent = offers.wait_for(|offers| offers.get(&loan.asset) == Some(&Offer::Lent(ticket)));
         if !tokio::time::timeout(BORROW_TIME, lent).await.is_ok_and(|lent| lent.is_ok()) {
             bail!(
                 "no {kind} came free within {BORROW_TIME:?} to try it on; add it again once a job has ended"

@@ -90,7 +90,11 @@ impl Server {
             address: OnceCell::new(),
             one_change_at_a_time: ().into(),
         });
-        let alarm = (runtime.enter(), AsyncFd::new(server.alarm.as_fd().try_clone_to_owned()?)?).1;
+        let (descriptor, entered) = (server.alarm.as_fd().try_clone_to_owned()?, runtime.enter());
+        #[allow(unsafe_code, reason = "registers a descriptor with the runtime")]
+        // SAFETY: it owns the descriptor, which therefore stays open and the same.
+        let alarm = unsafe { AsyncFd::register(descriptor) }.map_err(std::io::Error::from)?;
+        drop(entered);
         let own = server.clone();
         std::thread::Builder::new().name("serving".into()).stack_size(8 << 20).spawn(
             move || {

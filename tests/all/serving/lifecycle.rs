@@ -1,0 +1,104 @@
+//! Adding and removing services, and their devices coming from jobs and going back.
+
+use hotberth::api::{Measured, State};
+
+use crate::support::{ANY_PORT, Daemon, assert_contains, emulated, fails, process_state, until};
+
+#[test]
+fn services_outlast_the_daemon_and_their_workers_do_not() {
+    let mut daemon = Daemon::with_virtual_gpus(1, ANY_PORT);
+    let query = "[[queries]]\nname = 'both'\nslo_ms = 30000\nstages = [{ service = 'a' }, { service = 'b' }]";
+    daemon.serve(
+        &(emulated("a", "")
+            + &emulated("b", "worker = { emulate = true, devices = ['cpu'] }")
+            + query),
+    );
+    fails(&mut daemon.cli("service add services.toml"), "first run `hotberth service remove a`");
+    let workers = daemon.workers();
+    let cores = |&pid: &u32| {
+        procfs::process::Process::new(pid as i32)
+            .unwrap()
+            .status()
+            .unwrap()
+            .cpus_allowed_list
+            .unwrap()
+    };
+    assert!(
+        workers
+            .iter()
+            .map(cores)
+            .any(|cores| matches!(cores[..], [(first, last)] if first == last))
+    );
+
+    daemon.crash();
+    until("the workers have gone", || workers.iter().all(|&pid| process_state(pid).is_none()));
+    daemon.start();
+    assert_eq!(daemon.frontend().infer("both", &[1.0]), Ok(vec![3.0]));
+
+    fails(&mut daemon.cli("service remove a"), "`both` uses `a`; remove both together");
+    fails(&mut daemon.cli("service remove c"), "there is no service `c`");
+    assert_eq!(daemon.run("service remove a both"), "Removed a, both.");
+    until("only one worker is left", || daemon.workers().len() == 1 && !daemon.gpus()[0].serving);
+    daemon.crash();
+    daemon.start();
+    assert_eq!(
+        daemon.serving().services.iter().map(|service| &service.name).collect::<Vec<_>>(),
+        ["b"]
+    );
+}
+
+#[test]
+fn serving_takes_the_gpu_of_a_job_that_may_be_stopped_and_gives_it_back() {
+    let daemon = Daemon::with_virtual_gpus(2, &format!("{ANY_PORT}min_run = 0"));
+    let [flexible, fixed] =
+        ["--interrupt restart", ""].map(|flags| daemon.submit(flags, "gate go"));
+    daemon.await_state(fixed, State::Running);
+    daemon.serve(&emulated("model", ""));
+    assert_eq!(
+        [flexible, fixed].map(|job| daemon.job(job).state),
+        [State::Waiting, State::Running]
+    );
+    assert_eq!(daemon.job(flexible).preemptions, 1);
+    assert_contains(&daemon.run("gpus"), "serving");
+
+    daemon.run("service remove model");
+    daemon.await_state(flexible, State::Running);
+}
+
+#[test]
+fn serving_grows_with_its_load_and_shrinks_again() {
+    let daemon = Daemon::with_virtual_gpus(3, &format!("{ANY_PORT}serving_gpus = 2"));
+    daemon.run("policy use nexus --set epoch=3s --set headroom=1");
+    let frontend = daemon.serve(&emulated(
+        "model",
+        "batch = [1]\nlatency_ms = [30]\nworker = { emulate = true, length = 2 }",
+    ));
+    let held = || daemon.gpus().iter().filter(|gpu| gpu.serving).count();
+    super::Traffic::during(frontend, &[("model", 1.0)], |_| {
+        until("it has two GPUs", || held() == 2)
+    });
+    let job = daemon.submit("--gpus 2", "true");
+    daemon.await_state(job, State::Completed);
+    assert_eq!(held(), 1);
+}
+
+#[test]
+fn profiling_measures_through_the_worker_and_adds_nothing() {
+    let daemon = Daemon::with_virtual_gpus(1, ANY_PORT);
+    daemon.write("one.toml", emulated("one", "batch = [2, 4]\nlatency_ms = [20, 60]"));
+    let measured: Vec<Measured> =
+        serde_json::from_str(&daemon.run("service profile one.toml --json")).unwrap();
+    let steps: Vec<_> = measured[0]
+        .steps
+        .iter()
+        .map(|step| (step.batch, step.latency_ms >= if step.batch <= 2 { 20.0 } else { 60.0 }))
+        .collect();
+    assert_eq!(steps, [(1, true), (2, true), (3, true), (4, true)]);
+    assert!(daemon.serving().services.is_empty());
+
+    daemon.run("service add one.toml");
+    assert_contains(
+        &daemon.run("service profile one"),
+        "emulated, beside other traffic\nbatch = [1, 2, 3, 4]",
+    );
+}

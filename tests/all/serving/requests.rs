@@ -1,0 +1,116 @@
+//! What a client gets.
+
+use serde_json::json;
+
+use super::Traffic;
+use crate::support::{ANY_PORT, Daemon, assert_contains, emulated, until};
+
+#[test]
+fn services_prefixes_and_queries_are_batched_and_no_answer_is_crossed() {
+    let daemon = Daemon::with_virtual_gpus(1, ANY_PORT);
+    let others = "[[prefixes]]\nname = 'trunk'\nbatch = [1, 16]\nlatency_ms = [20, 22]\nworker = { emulate = true }\n\
+                  [[queries]]\nname = 'chain'\nslo_ms = 60000\nstages = [{ service = 'plain' }, { service = 'left' }]\n";
+    let head = |name| emulated(name, "prefix = 'trunk'\nlatency_ms = [1, 1]");
+    let frontend =
+        daemon.serve(&[emulated("plain", ""), head("left"), head("right"), others.into()].concat());
+    Traffic::during(
+        frontend,
+        &[("plain", 1.0), ("left", 2.0), ("right", 2.0), ("chain", 3.0)],
+        Traffic::flow,
+    );
+
+    let left = daemon.service("left");
+    assert!(left.mean_batch > Some(1.0) && left.tally.on_time > 0 && left.emulated, "{left:?}");
+    assert_eq!(daemon.workers().len(), 4);
+    let (status, metadata) = frontend.send("GET /v2/models/chain/versions/1", "", "");
+    assert_eq!(
+        (status, &metadata["inputs"]),
+        (200, &json!([{"name": "input", "datatype": "FP32", "shape": [-1, -1]}]))
+    );
+    for route in ["", "/health/live", "/health/ready", "/models/left/ready"] {
+        assert_eq!(frontend.send(&format!("GET /v2{route}"), "", "").0, 200);
+    }
+}
+
+#[test]
+fn a_bad_request_is_told_what_was_expected_and_spoils_no_other() {
+    let daemon = Daemon::with_virtual_gpus(1, ANY_PORT);
+    let frontend = daemon.serve(&emulated("model", ""));
+    let input = |name, datatype, shape: &[usize]| json!({"name": name, "datatype": datatype, "shape": shape, "data": vec![1; shape.iter().product()]});
+    let good = input("input", "FP32", &[1, 2]);
+    Traffic::during(frontend, &[("model", 1.0)], |_| {
+        for (request, expected) in [
+            (
+                json!({"inputs": [input("input", "INT64", &[1, 2])]}),
+                "must be FP32 of shape [-1, -1]",
+            ),
+            (json!({"inputs": [input("input", "FP32", &[2])]}), "not FP32 of shape [2]"),
+            (json!({"inputs": [input("input", "FP32", &[17, 2])]}), "from 1 to 16, not 17"),
+            (json!({"inputs": [input("input", "FP32", &[0, 2])]}), "from 1 to 16, not 0"),
+            (json!({"inputs": [input("inptu", "FP32", &[1, 2])]}), "did you mean `input`?"),
+            (json!({"inputs": [good, good]}), "given twice"),
+            (json!({"inputs": []}), "input `input` is missing"),
+            (json!({"inputs": [good], "outputs": [{"name": "x"}]}), "choose from output"),
+            (json!([]), "the JSON is not valid"),
+        ] {
+            let (status, answer) = frontend.post("model", &request);
+            assert_eq!(status, 400, "{request}");
+            assert_contains(answer["error"].as_str().unwrap(), expected);
+        }
+        for _ in 0..10 {
+            let refusal = "the model refused it: the emulated model takes no negative numbers";
+            assert_eq!(frontend.infer("model", &[1.0, -1.0]), Err((400, refusal.into())));
+        }
+    });
+    let (status, answer) =
+        frontend.send("POST /v2/models/model/infer", "Content-Length: 99000000\r\n", "");
+    assert_eq!((status, &answer["error"]), (400, &json!("a body may have 64 MiB at most")));
+    assert_eq!(
+        frontend.infer("modle", &[1.0]),
+        Err((404, "there is no model `modle`; did you mean `model`?".into()))
+    );
+}
+
+#[test]
+fn overload_is_answered_with_503_and_passes() {
+    let daemon = Daemon::with_virtual_gpus(1, ANY_PORT);
+    let frontend = daemon.serve(&emulated(
+        "slow",
+        "slo_ms = 1500\nbatch = [1]\nlatency_ms = [300]\nworker = { emulate = true, length = 1 }",
+    ));
+    let statuses: Vec<u16> = std::thread::scope(|scope| {
+        let clients: Vec<_> =
+            (0..40).map(|_| scope.spawn(|| frontend.infer("slow", &[1.0]))).collect();
+        clients
+            .into_iter()
+            .map(|client| client.join().unwrap().map_or_else(|(status, _)| status, |_| 200))
+            .collect()
+    });
+    assert!(
+        statuses.contains(&200)
+            && statuses.contains(&503)
+            && statuses.iter().all(|status| [200, 503].contains(status)),
+        "{statuses:?}"
+    );
+
+    let input = json!({"name": "input", "datatype": "FP32", "shape": [1, 1], "data": [1]});
+    assert_eq!(
+        frontend.post("slow", &json!({"inputs": [input], "parameters": {"timeout": 1000}})).0,
+        503
+    );
+    until("it serves again", || frontend.infer("slow", &[1.0]).is_ok());
+}
+
+#[test]
+fn bodies_that_are_on_their_way_cannot_take_all_memory() {
+    let daemon = Daemon::with_virtual_gpus(1, ANY_PORT);
+    let frontend = daemon.serve(&emulated("model", ""));
+    let announce = || {
+        let mut stream = std::net::TcpStream::connect(frontend.0).unwrap();
+        let head = "POST /v2/models/model/infer HTTP/1.1\r\nHost: test\r\nContent-Length: 60000000\r\n\r\n";
+        std::io::Write::write_all(&mut stream, head.as_bytes()).map(|()| stream).unwrap()
+    };
+    let _open = [announce(), announce()];
+    until("one is refused", || daemon.service("model").tally.dropped == 1);
+    assert_eq!(frontend.infer("model", &[1.0]), Ok(vec![2.0]));
+}
