@@ -30,7 +30,7 @@ fn workload(scenario: &str) -> Workload {
 fn trial(workload: &Workload, gpus: u32, duration: Span) -> Trial<'_> {
     let scale = 0.9 * bound_scale(workload, gpus);
     let (gpu_memory, shape, recording) = (None, Shape::Steady, None);
-    Trial { workload, gpus, gpu_memory, scale, duration, shape, recording, seed: 1 }
+    Trial { workload, gpus, cores: 0, gpu_memory, scale, duration, shape, recording, seed: 1 }
 }
 
 /// An instant in which a batch starts, with the live backstop on. It includes ending the batch

@@ -31,6 +31,9 @@ pub struct Options {
     /// The memory of each [default: no limit]
     #[arg(long, value_name = "SIZE")]
     gpu_memory: Option<Mib>,
+    /// How many cores it may use, for services that have a profile for one
+    #[arg(long, value_name = "N", default_value = "0", value_parser = value_parser!(u32).range(..=10_000))]
+    cores: u32,
     /// A bundled name, or the path of a .wasm file
     #[arg(long, default_value = "nexus")]
     policy: String,
@@ -88,6 +91,7 @@ pub fn run(options: &Options) -> Result<()> {
     let trial = Trial {
         workload: &workload,
         gpus: options.gpus,
+        cores: options.cores,
         gpu_memory: options.gpu_memory,
         scale: options.scale.unwrap_or(1.0),
         duration: options.duration(&workload)?,
@@ -180,6 +184,10 @@ fn describe(
             )),
         ),
         ("their utilisation", Some(format!("{:.1}%", 100.0 * report.gpu_utilization))),
+        (
+            "cores held",
+            (report.mean_cores > 0.0).then(|| format!("{:.1} on average", report.mean_cores)),
+        ),
         ("replicas loaded later", Some(report.replicas_loaded.to_string())),
     ]);
     let header = ["SERVICE", "ON TIME", "LATE", "DROPPED", "MISSED", "MEAN BATCH", "LARGEST"];

@@ -20,9 +20,12 @@ const ERROR_CHARS: usize = 500;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum WorkerError {
-    /// It is alive, and would not or could not do this.
+    /// It is alive, and would not do this.
     #[error("{0}")]
     Refused(String),
+    /// It answered that it had failed, which may or may not be the request's fault.
+    #[error("{0}")]
+    Failed(String),
     #[error("the worker does not answer: {0}")]
     Gone(String),
 }
@@ -89,7 +92,12 @@ impl Connection {
         }
         let said = serde_json::from_slice(&answer.body)
             .map_or(status.to_string(), |Problem { error }| error);
-        Err(WorkerError::Refused(one_line(&said, ERROR_CHARS)))
+        let kind = if status == StatusCode::BAD_REQUEST {
+            WorkerError::Refused
+        } else {
+            WorkerError::Failed
+        };
+        Err(kind(one_line(&said, ERROR_CHARS)))
     }
 
     /// The connection is kept only once an answer is read whole, so none can be taken for a later one's.

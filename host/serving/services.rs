@@ -29,6 +29,8 @@ pub struct Services {
 pub struct Layers {
     pub name: String,
     pub latencies: Option<Latencies>,
+    /// On one core, for simulating.
+    pub cpu_latencies: Option<Latencies>,
     pub memory: Option<Mib>,
     pub load_time: Option<Span>,
     /// How to run it live. It is not read here.
@@ -86,6 +88,8 @@ struct Entry {
     rate: Option<f64>,
     batch: Option<Vec<u32>>,
     latency_ms: Option<Vec<f64>>,
+    cpu_batch: Option<Vec<u32>>,
+    cpu_latency_ms: Option<Vec<f64>>,
     memory_mib: Option<u64>,
     load_s: Option<f64>,
     prefix: Option<String>,
@@ -208,18 +212,21 @@ impl Entry {
     }
 
     fn layers(&self) -> Result<Layers> {
-        let latencies = match (&self.batch, &self.latency_ms) {
-            (None, None) => None,
-            (Some(sizes), Some(times)) => Some(latencies(sizes, times)?),
+        let table = |sizes: &Option<Vec<u32>>, times: &Option<Vec<f64>>| match (sizes, times) {
+            (None, None) => Ok(None),
+            (Some(sizes), Some(times)) => latencies(sizes, times).map(Some),
             _ => bail!("`batch` and `latency_ms` go together; give both lists"),
         };
+        let cpu_latencies = table(&self.cpu_batch, &self.cpu_latency_ms)
+            .context("in `cpu_batch` and `cpu_latency_ms`")?;
         let load_time = self.load_s.map(|seconds| {
             let time = Span::from_secs_f64(seconds).filter(|&time| time <= Span::HOUR);
             time.ok_or_else(|| anyhow!("`load_s` must be from 0 to 3600, not {seconds}"))
         });
         Ok(Layers {
             name: self.name.clone(),
-            latencies,
+            latencies: table(&self.batch, &self.latency_ms)?,
+            cpu_latencies,
             memory: self.memory_mib.map(Mib),
             load_time: load_time.transpose()?,
             worker: self.worker.clone(),

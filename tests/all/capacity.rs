@@ -4,5 +4,6 @@ mod command;
 mod containment;
 mod decisions;
 mod lifecycle;
+mod placer;
 mod rig;
 mod services;

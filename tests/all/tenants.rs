@@ -18,6 +18,9 @@ fn quotas(daemon: &Daemon) -> Vec<String> {
 fn under_astraea_gpu_time_follows_the_weights_through_a_swap_and_a_restart() {
     let config = "min_run = 0\ntenants = [{name = 'a', weight = 1}, {name = 'b', weight = 3}]";
     let mut daemon = Daemon::with_virtual_gpus(2, config);
+    // Compiled now, so that the swap below is quick.
+    daemon.run("policy use astraea");
+    daemon.run("policy use fifo");
     for tenant in ["a", "a", "b", "b"] {
         daemon.submit(&format!("--tenant {tenant} --interrupt checkpoint"), "gate never");
     }
@@ -27,10 +30,13 @@ fn under_astraea_gpu_time_follows_the_weights_through_a_swap_and_a_restart() {
     // Under fifo the first tenant has it all, and astraea must make up for that.
     until("one tenant is ahead", || received(&daemon)[0] > 2.0);
     daemon.run("policy use astraea --set lease=250ms");
+    let head_start = received(&daemon)[0];
     until("the other has had some", || received(&daemon)[1] > 2.0);
     daemon.crash();
     daemon.start();
-    until("enough leases have passed", || received(&daemon)[1] > 24.0);
+    until("enough leases have passed", || {
+        received(&daemon)[1] > (3.0 * head_start).max(20.0) + 4.0
+    });
 
     let [a, b] = received(&daemon)[..] else { panic!("there are two tenants") };
     assert!((b / a / 3.0 - 1.0).abs() < 0.1, "{a} and {b}");

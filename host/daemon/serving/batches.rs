@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::catalogue::{Hosted, Stage};
+use super::profiling::warm_up;
 use super::requests::Miss;
 use super::worker::Worker;
 use super::{Desk, Server};
@@ -157,14 +158,22 @@ async fn call(
     let joined = (0..signature.inputs.len())
         .map(|input| Tensor::join(requests.iter().filter_map(|inputs| inputs.get(input))));
     let joined: Vec<Tensor> = joined.collect::<Option<_>>().ok_or_else(uneven)?;
-    let outputs = worker.infer(signature, &joined, within).await.map_err(|error| match error {
-        WorkerError::Refused(reason) => Failure::Refused(reason),
-        WorkerError::Gone(_) => Failure::Lost {
-            model: model.clone(),
-            worker: worker.clone(),
-            reason: error.to_string(),
-        },
-    })?;
+    let outputs = match worker.infer(signature, &joined, within).await {
+        Ok(outputs) => outputs,
+        Err(WorkerError::Refused(reason)) => return Err(Failure::Refused(reason)),
+        Err(WorkerError::Failed(reason))
+            if warm_up(worker, &model.definition, within).await.is_ok() =>
+        {
+            return Err(Failure::Refused(reason));
+        }
+        Err(error) => {
+            return Err(Failure::Lost {
+                model: model.clone(),
+                worker: worker.clone(),
+                reason: error.to_string(),
+            });
+        }
+    };
     let rows = || requests.iter().map(|inputs| inputs.first().map_or(0, Tensor::rows));
     let mut each = vec![Vec::with_capacity(outputs.len()); requests.len()];
     for output in outputs {

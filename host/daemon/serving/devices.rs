@@ -32,9 +32,11 @@ pub struct Seat {
     is_borrowed: bool,
     /// How many workers have yet to leave it.
     lingering: watch::Sender<usize>,
+    /// How many are being profiled on it, beside those that serve.
+    guests: watch::Sender<usize>,
 }
 
-/// While it lasts, its device is neither given back nor loaded further.
+/// While it lasts, its device is not given back.
 pub struct Lingering(watch::Sender<usize>);
 
 /// The moment when no worker lingers on a device.
@@ -53,6 +55,13 @@ pub struct Turn<'a> {
     _only_one: tokio::sync::MutexGuard<'a, ()>,
 }
 
+impl Lingering {
+    fn among(others: &watch::Sender<usize>) -> Self {
+        others.send_modify(|count| *count += 1);
+        Self(others.clone())
+    }
+}
+
 impl Drop for Lingering {
     fn drop(&mut self) {
         self.0.send_modify(|count| *count -= 1);
@@ -66,9 +75,9 @@ impl Drop for Turn<'_> {
 }
 
 impl Seat {
+    /// Nor is anything loaded meanwhile, since the memory is not yet free.
     pub fn linger(&self) -> Lingering {
-        self.lingering.send_modify(|count| *count += 1);
-        Lingering(self.lingering.clone())
+        Lingering::among(&self.lingering)
     }
 
     pub fn vacated(&self) -> Vacated {
@@ -151,6 +160,7 @@ impl Server {
                     claim: None,
                     is_borrowed: false,
                     lingering: watch::Sender::new(0),
+                    guests: watch::Sender::new(0),
                 },
             )
         });
@@ -207,8 +217,10 @@ impl Server {
     pub(super) fn release(&self, desk: &mut Desk, id: DeviceId) {
         let Some(seat) = desk.seats.all.get_mut(&id) else { return };
         let Some(ticket) = seat.claim.take() else { return };
-        let (asset, vacated, scheduler) = (seat.asset, seat.vacated(), self.scheduler.clone());
+        let (asset, scheduler) = (seat.asset, self.scheduler.clone());
+        let (vacated, unvisited) = (seat.vacated(), Vacated(seat.guests.subscribe()));
         self.runtime.spawn(async move {
+            unvisited.wait().await;
             vacated.wait().await;
             scheduler.tell(move |scheduler| scheduler.give_back(asset, ticket));
         });
@@ -230,7 +242,8 @@ impl Server {
                 .filter_map(|seat| Some((rank(seat)?, seat)))
                 .min_by_key(|&(rank, _)| rank)?;
             let (id, asset) = (seat.device.id, seat.asset);
-            let shared = seat.claim.filter(|_| !seat.is_borrowed).map(|_| seat.linger());
+            let shared =
+                seat.claim.filter(|_| !seat.is_borrowed).map(|_| Lingering::among(&seat.guests));
             if seat.claim.is_none() {
                 seat.is_borrowed = true;
                 self.claim(desk, id);

@@ -5,15 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
+use http_body_util::BodyExt;
+use nix::sys::socket::{setsockopt, sockopt::TcpUserTimeout};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Server;
 use super::catalogue::Entry;
@@ -23,7 +26,7 @@ use crate::inference::{Payload, header_length};
 use crate::text::{one_line, suggest};
 
 const BODY_BYTES: usize = 64 << 20;
-/// For all requests in progress together.
+/// For all requests and answers in progress together.
 const MEMORY_BYTES: usize = 512 << 20;
 /// What a request takes besides its body. A byte of JSON can become four of tensor.
 const OVERHEAD: (usize, usize) = (16 << 10, 5);
@@ -34,7 +37,19 @@ const TIDYING: Duration = Duration::from_secs(10);
 
 struct Frontend {
     server: Arc<Server>,
-    memory: Semaphore,
+    memory: Arc<Semaphore>,
+}
+
+/// An answer, which counts against the memory until its client has taken it.
+struct Unsent {
+    bytes: Bytes,
+    _memory: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 type Shared = State<Arc<Frontend>>;
@@ -73,11 +88,8 @@ impl Server {
             .nest("/v2/models/{model}", model.clone())
             .nest("/v2/models/{model}/versions/{version}", model)
             .layer(axum::middleware::map_response(as_json))
-            .with_state(Arc::new(Frontend { server: self.clone(), memory: Semaphore::new(MEMORY_BYTES) }));
-        self.runtime.spawn(
-            axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router)
-                .into_future(),
-        );
+            .with_state(Arc::new(Frontend { server: self.clone(), memory: Arc::new(Semaphore::new(MEMORY_BYTES)) }));
+        self.runtime.spawn(axum::serve(listener.tap_io(tune), router).into_future());
         let server = self.clone();
         self.runtime.spawn(async move {
             loop {
@@ -127,19 +139,26 @@ impl Frontend {
             .ok_or_else(too_large)?;
         let json_bytes = header_length(headers).map_err(Miss::Invalid)?;
         let as_json = json_bytes.unwrap_or(length).min(length);
-        let cost =
-            |length: usize| (OVERHEAD.0 + length + (OVERHEAD.1 - 1) * as_json.min(length)) as u32;
-        let mut memory = self.memory.try_acquire_many(cost(length)).map_err(|_| {
-            Miss::Unavailable(format!(
-                "the server is overloaded: requests in progress may take {} MiB",
-                MEMORY_BYTES >> 20
-            ))
-        })?;
-        let body = tokio::time::timeout(BODY_TIME, axum::body::to_bytes(body, length)).await;
-        let body = body
-            .map_err(|_| Miss::Invalid(format!("the body did not arrive within {BODY_TIME:?}")))?
-            .map_err(|_| too_large())?;
-        drop(memory.split((cost(length) - cost(body.len())) as usize));
+        let cost = |length: usize| OVERHEAD.0 + length + (OVERHEAD.1 - 1) * as_json.min(length);
+        let mut memory = self.reserve(cost(0))?;
+        // Charged as it arrives, so that a client cannot hold memory just by announcing a length.
+        let receive = async {
+            let (mut body, mut received) = (body, Vec::new());
+            while let Some(frame) = body.frame().await {
+                let frame = frame.map_err(|_| Miss::Invalid("the body broke off".into()))?;
+                let Some(data) = frame.data_ref() else { continue };
+                let total = received.len() + data.len();
+                if total > length {
+                    return Err(too_large());
+                }
+                memory.merge(self.reserve(cost(total) - cost(received.len()))?);
+                received.extend_from_slice(data);
+            }
+            Ok(Bytes::from(received))
+        };
+        let body = tokio::time::timeout(BODY_TIME, receive).await.map_err(|_| {
+            Miss::Invalid(format!("the body did not arrive within {BODY_TIME:?}"))
+        })??;
 
         let is_large = as_json.min(body.len()) > INLINE_BYTES;
         let request = aside(is_large, move || Payload { body, json_bytes }.request()).await?;
@@ -150,8 +169,28 @@ impl Frontend {
         let outputs = self.server.infer(entry, request.inputs, request.timeout).await?;
         let (is_large, name) =
             (request.wanted.json_bytes(&outputs) > INLINE_BYTES / OVERHEAD.1, entry.name.clone());
-        aside(is_large, move || Payload::of_answer(&name, &outputs, &request.wanted)).await
+        let answer =
+            aside(is_large, move || Payload::of_answer(&name, &outputs, &request.wanted)).await?;
+        drop(memory);
+        let _memory = self.reserve(answer.body.len())?;
+        Ok(Payload { body: Bytes::from_owner(Unsent { bytes: answer.body, _memory }), ..answer })
     }
+
+    fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Miss> {
+        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
+        self.memory.clone().try_acquire_many_owned(bytes).map_err(|_| {
+            Miss::Unavailable(format!(
+                "the server is overloaded: requests and answers in progress may take {} MiB",
+                MEMORY_BYTES >> 20
+            ))
+        })
+    }
+}
+
+/// A client that stops taking its answer is cut off, which frees the memory.
+fn tune(stream: &mut TcpStream) {
+    _ = stream.set_nodelay(true);
+    _ = setsockopt(stream, TcpUserTimeout, &(BODY_TIME.as_millis() as u32));
 }
 
 /// Keeps long work off the thread that dispatches batches.

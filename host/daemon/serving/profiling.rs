@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::Server;
 use super::definition::{Model, Steps};
 use super::worker::Worker;
+use super::{Desk, Server};
 use crate::api::{Measured, Step};
 use crate::daemon::scheduler::Asset;
 use crate::inference::{Spec, Tensor, WorkerError};
@@ -18,7 +18,7 @@ use crate::model::{Mib, Span};
 const REPEATS: (usize, usize, Duration) = (3, 25, Duration::from_millis(300));
 /// Which of the sorted times stands for a size. A median would be exceeded by every other batch.
 const QUANTILE: f64 = 0.75;
-const BATCH_TIME: Duration = Duration::from_secs(120);
+pub const BATCH_TIME: Duration = Duration::from_secs(120);
 const INPUT_BYTES: usize = 256 << 20;
 
 impl Server {
@@ -50,6 +50,17 @@ impl Server {
             "serving may use none of its `devices` here; add \"cpu\", or see `serving_gpus` and `serving_cores`"
         );
         model.memory = model.memory.or(all.iter().filter_map(|measured| measured.memory_mib).max());
+        let fits = |desk: &Desk| {
+            let mut devices = desk.seats.all.values().map(|seat| &seat.device);
+            devices.any(|it| {
+                model.profiles.contains_key(&it.kind)
+                    && it.has_room_for(model.memory.unwrap_or_default())
+            })
+        };
+        ensure!(
+            self.peek(fits),
+            "`memory_mib` is more than any of its devices has; see `hotberth gpus`"
+        );
         model.load_time = model.load_time.or(all.iter().map(|measured| measured.load_s).max());
         Ok(all)
     }
@@ -67,7 +78,7 @@ impl Server {
         let measured = async {
             model.signature = worker.await_ready(model.worker.start_timeout).await?;
             model.signature.check_batchable().map_err(anyhow::Error::msg)?;
-            warm_up(&worker, model).await?;
+            warm_up(&worker, model, BATCH_TIME).await?;
             let load_s = started.elapsed().into();
             let steps = match given {
                 Some(steps) => steps,
@@ -103,10 +114,10 @@ impl Server {
     }
 }
 
-/// A model's first batch is much slower than the rest.
-pub async fn warm_up(worker: &Worker, model: &Model) -> Result<()> {
+/// Shows that a worker works, and spares clients a first batch, which is much slower than the rest.
+pub async fn warm_up(worker: &Worker, model: &Model, within: Duration) -> Result<()> {
     let inputs = sample(model, 1).context("its inputs are too large to make up; lower `length`")?;
-    worker.infer(&model.signature, &inputs, BATCH_TIME).await.map(drop).with_context(|| {
+    worker.infer(&model.signature, &inputs, within).await.map(drop).with_context(|| {
         format!("it fails on a row of ones, with {} for each size that may vary; if that does not suit it, set `length`", model.worker.length)
     })
 }
@@ -125,7 +136,9 @@ async fn measure(worker: &Worker, model: &Model, useful: Span) -> Result<Steps> 
             let sent = Instant::now();
             match worker.infer(&model.signature, &inputs, BATCH_TIME).await {
                 Ok(_) => times.push(Span::from(sent.elapsed())),
-                Err(WorkerError::Refused(_)) if !steps.is_empty() => return Ok(steps),
+                Err(WorkerError::Refused(_) | WorkerError::Failed(_)) if !steps.is_empty() => {
+                    return Ok(steps);
+                }
                 Err(error) => {
                     return Err(error).with_context(|| {
                         format!("at a batch of {rows}; `max_batch` limits the sizes that are tried")

@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 
 use super::catalogue::Hosted;
 use super::devices::{Lingering, Vacated};
+use super::profiling::{BATCH_TIME, warm_up};
 use super::worker::Worker;
 use super::{Desk, Server};
 use crate::daemon::scheduler::Asset;
@@ -78,7 +79,7 @@ impl Server {
             signature == model.definition.signature,
             "its inputs or outputs have changed; remove it, and add it again"
         );
-        super::profiling::warm_up(started, &model.definition).await?;
+        warm_up(started, &model.definition, BATCH_TIME).await?;
         Ok(started.clone())
     }
 }

@@ -4,14 +4,15 @@
 //! corrects it from the batches that it measures.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use super::catalogue::{Entry, Hosted, Stage};
 use crate::inference::Spec;
 use crate::model::{Span, Time};
 use crate::serving::{Core, Group, GroupId, ModelId, Stream, StreamId};
 
-/// Of one service or query.
-const MAX_STREAMS: usize = 128;
+/// Besides those of the profiled shapes, over all services. Each one makes every plan dearer.
+const MAX_STREAMS: usize = 96;
 const MAX_QUEUED: usize = 4_096;
 /// A stream that is unused for so long is removed, unless it is that of the profiled shape.
 const IDLE: Span = Span::from_secs(60);
@@ -72,11 +73,21 @@ impl Shapes {
             lane.last_used = lane.last_used.map(|_| now);
             return Some(lane.stream);
         }
-        if lanes.len() >= MAX_STREAMS {
+        let others = || {
+            self.lanes
+                .values()
+                .flat_map(HashMap::values)
+                .filter_map(|lane| Some((lane.last_used?, lane.stream)))
+        };
+        if others().count() >= MAX_STREAMS {
             // Whatever it had in flight is over by then.
-            let unused = lanes.values().filter_map(|lane| Some((lane.last_used?, lane.stream)));
-            let (_, oldest) =
-                unused.min().filter(|&(used, _)| now - used > entry.target + entry.target)?;
+            let is_unused = |(used, stream): &(Time, StreamId)| {
+                core.pool()
+                    .lines
+                    .get(stream)
+                    .is_none_or(|line| now - *used > line.stream.target + line.stream.target)
+            };
+            let (_, oldest) = others().filter(is_unused).min()?;
             core.remove_stream(oldest);
             self.tidy(core);
         }
@@ -124,7 +135,7 @@ impl Shapes {
         last_used: Option<Time>,
     ) -> Option<StreamId> {
         let stage = entry.stages.get(key.stage)?;
-        let factor = slowdown(stage, &key.shape);
+        let factor = slowdown(stage, &key.shape).min(most_slowdown(entry, stage));
         let group = match &stage.prefix {
             Some(prefix) => Some(self.group(core, prefix, &key.shape, factor)?),
             None => None,
@@ -143,7 +154,7 @@ impl Shapes {
             parent: key.parent,
             target: entry.target,
             profiles: own.tables(factor),
-            expected_rate: stage.expected_rate.filter(|_| last_used.is_none()),
+            expected_rate: if last_used.is_none() { stage.expected_rate } else { Some(0.0) },
             max_queued: MAX_QUEUED,
             attributes: BTreeMap::new(),
         };
@@ -184,7 +195,16 @@ fn profiled_shape(Hosted { definition, .. }: &Hosted) -> Shape {
     definition.signature.inputs.iter().map(row).collect()
 }
 
-/// It errs on the fast side, since a table that is too slow to be tried would never be corrected.
+/// A table that is too slow to be tried would never be corrected, so a guess leaves time to spare.
+fn most_slowdown(entry: &Entry, stage: &Stage) -> f64 {
+    let alone = |model: &Arc<Hosted>| {
+        model.definition.tables(1.0).values().map(|table| table.shortest().0).max().unwrap_or(0)
+    };
+    let needed = 4 * entry.stages.len() as u64 * stage.models().map(alone).sum::<u64>();
+    (entry.target.0 as f64 / needed.max(1) as f64).max(1.0)
+}
+
+/// It errs on the fast side.
 fn slowdown(stage: &Stage, shape: &Shape) -> f64 {
     let size = |shape: &Shape| {
         shape

@@ -30,6 +30,7 @@ use bindings::hotberth::policy as wit;
 pub const BUNDLED_SERVING: &[(&str, &[u8])] = &[
     ("nexus", include_bytes!("../../bundled/nexus.wasm")),
     ("timeout-batch", include_bytes!("../../bundled/timeout-batch.wasm")),
+    ("colocation-serving", include_bytes!("../../bundled/colocation-serving.wasm")),
 ];
 
 impl wit::pool::Host for Host {}

@@ -157,7 +157,10 @@ impl Core {
         allowed >= line.stream.target
             && berths.any(|berth| {
                 let latency = pool.latency(&line.stream, &berth.device.kind, request.rows);
-                pool.suits(&line.stream, berth) && latency.is_some_and(|it| it + it <= allowed)
+                let has_room = berth.replicas.is_empty() || pool.can_run(&line.stream, berth);
+                has_room
+                    && pool.suits(&line.stream, berth)
+                    && latency.is_some_and(|it| it + it <= allowed)
             })
     }
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 pub use arrivals::Shape;
 pub use recording::Recording;
-pub use report::{Outcome, Report, RequestLog, StageReport};
+pub use report::{Holding, Outcome, Report, RequestLog, StageReport};
 pub use search::{ON_TIME, bound_scale, find_capacity};
 pub use workload::Workload;
 pub use world::World;
@@ -29,6 +29,8 @@ const MAX_REQUESTS: f64 = 2e9;
 pub struct Trial<'a> {
     pub workload: &'a Workload,
     pub gpus: u32,
+    /// They are numbered on from the GPUs.
+    pub cores: u32,
     pub gpu_memory: Option<Mib>,
     /// The multiple of the workload's rates.
     pub scale: f64,

@@ -17,11 +17,21 @@ pub struct Report {
     /// How many serving held, on average and at most, while requests arrived.
     pub mean_gpus: f64,
     pub peak_gpus: u32,
+    pub mean_cores: f64,
+    /// Each change in what it held.
+    #[serde(skip)]
+    pub holdings: Vec<(Time, Holding)>,
     /// The part of the held GPUs' time in which they ran batches.
     pub gpu_utilization: f64,
     /// After the start.
     pub replicas_loaded: u64,
     pub services: Vec<Outcome>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holding {
+    pub gpus: u32,
+    pub cores: u32,
 }
 
 /// Of a service or a query. A query fares as the worst of its requests.

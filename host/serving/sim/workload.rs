@@ -10,6 +10,7 @@ use crate::serving::{Group, GroupId, Model, ModelId, Profiles, Services, Stream,
 
 /// All simulated GPUs are alike.
 pub(super) const KIND: &str = "simulated GPU";
+pub(super) const CORE_KIND: &str = "simulated core";
 /// Unless the file says: about what starting a PyTorch process on a GPU takes.
 const LOAD_TIME: Span = Span::from_secs(10);
 /// Far more than can wait within a target, short of a hopeless overload.
@@ -132,9 +133,10 @@ impl Workload {
     }
 }
 
-fn profiles(Layers { name, latencies, .. }: &Layers) -> Result<Profiles> {
+fn profiles(Layers { name, latencies, cpu_latencies, .. }: &Layers) -> Result<Profiles> {
     let table = latencies.clone().with_context(|| {
         format!("`{name}` has no profile; to simulate it, give `batch` and `latency_ms`")
     })?;
-    Ok(Profiles::from([(KIND.into(), table)]))
+    let on_cores = cpu_latencies.clone().map(|table| (CORE_KIND.into(), table));
+    Ok([(KIND.into(), table)].into_iter().chain(on_cores).collect())
 }

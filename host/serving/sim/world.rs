@@ -8,8 +8,8 @@ use fastrand::Rng;
 
 use super::arrivals::Arrivals;
 use super::clients::Clients;
-use super::workload::KIND;
-use super::{Outcome, Report, RequestLog, Trial};
+use super::workload::{CORE_KIND, KIND};
+use super::{Holding, Outcome, Report, RequestLog, Trial};
 use crate::engine::Ejection;
 use crate::model::{Mib, Span, Time};
 use crate::serving::{
@@ -39,9 +39,10 @@ pub struct World<'a> {
 /// Counted only while requests arrive.
 #[derive(Default)]
 struct Usage {
-    held: u32,
-    peak: u32,
+    held: Holding,
+    holdings: Vec<(Time, Holding)>,
     held_s: f64,
+    cores_held_s: f64,
     busy_s: f64,
     replicas_loaded: u64,
 }
@@ -80,7 +81,9 @@ impl<'a> World<'a> {
         let next_task = self.tasks.first_key_value().map(|(&(time, _), _)| time);
         let times = [next_arrival, next_task, self.core.next_wake()];
         let Some(now) = times.into_iter().flatten().min() else { return false };
-        self.usage.held_s += f64::from(self.usage.held) * self.counted(self.core.now(), now);
+        let seconds = self.counted(self.core.now(), now);
+        self.usage.held_s += f64::from(self.usage.held.gpus) * seconds;
+        self.usage.cores_held_s += f64::from(self.usage.held.cores) * seconds;
         self.core.advance(now);
         if next_task == Some(now) {
             self.end_tasks();
@@ -101,12 +104,15 @@ impl<'a> World<'a> {
         let services = self.clients.report();
         let requests: u64 = services.iter().map(|outcome| outcome.requests).sum();
         let held_s = self.usage.held_s.max(f64::MIN_POSITIVE);
+        let seconds = self.counted(Time(0), self.core.now()).max(1e-6);
         Report {
             requests,
             missed: services.iter().map(Outcome::missed).sum::<u64>() as f64
                 / requests.max(1) as f64,
-            mean_gpus: held_s / self.counted(Time(0), self.core.now()).max(1e-6),
-            peak_gpus: self.usage.peak,
+            mean_gpus: held_s / seconds,
+            peak_gpus: self.usage.holdings.iter().map(|(_, held)| held.gpus).max().unwrap_or(0),
+            mean_cores: self.usage.cores_held_s / seconds,
+            holdings: self.usage.holdings.clone(),
             gpu_utilization: self.usage.busy_s / held_s,
             replicas_loaded: self.usage.replicas_loaded,
             services,
@@ -114,14 +120,18 @@ impl<'a> World<'a> {
     }
 
     fn set_up(&mut self) -> Result<()> {
-        let Trial { workload, gpus, gpu_memory, scale, .. } = self.trial;
-        for index in 0..gpus {
+        let Trial { workload, gpus, cores, gpu_memory, scale, .. } = self.trial;
+        for index in 0..gpus + cores {
+            let (name, kind, class, memory) = match index.checked_sub(gpus) {
+                None => (format!("gpu{index}"), KIND, DeviceClass::Gpu, gpu_memory),
+                Some(core) => (format!("core{core}"), CORE_KIND, DeviceClass::Cpu, None),
+            };
             self.core.set_device(Device {
                 id: DeviceId(index),
-                name: format!("gpu{index}"),
-                kind: KIND.into(),
-                class: DeviceClass::Gpu,
-                memory: gpu_memory,
+                name,
+                kind: kind.into(),
+                class,
+                memory,
                 availability: Availability::Free,
                 attributes: BTreeMap::new(),
             });
@@ -177,10 +187,9 @@ impl<'a> World<'a> {
         match effect {
             &Effect::Claim(device) => {
                 self.core.set_availability(device, Availability::Held);
-                self.usage.held += 1;
-                self.usage.peak = self.usage.peak.max(self.usage.held);
+                self.hold(device, 1);
             }
-            Effect::Release(_) => self.usage.held -= 1,
+            &Effect::Release(device) => self.hold(device, -1),
             &Effect::Load(device, model) if now == Time(0) => {
                 self.core.replica_ready(device, model)
             }
@@ -193,7 +202,9 @@ impl<'a> World<'a> {
                 self.tasks.retain(|&(_, task), _| task != Task::Load(device, model));
             }
             Effect::Run(batch) => {
-                self.usage.busy_s += self.counted(now, now + batch.expected);
+                if batch.device.0 < self.trial.gpus {
+                    self.usage.busy_s += self.counted(now, now + batch.expected);
+                }
                 let key = (now + batch.expected, Task::Batch(batch.device));
                 self.tasks.insert(key, Some(batch.clone()));
             }
@@ -201,6 +212,13 @@ impl<'a> World<'a> {
             Effect::Ejected(ejection) => self.ejections.push(Ejection::clone(ejection)),
             Effect::Planned(_) => {}
         }
+    }
+
+    fn hold(&mut self, device: DeviceId, more: i32) {
+        let Usage { held, holdings, .. } = &mut self.usage;
+        let count = if device.0 < self.trial.gpus { &mut held.gpus } else { &mut held.cores };
+        *count = count.saturating_add_signed(more);
+        holdings.push((self.core.now(), *held));
     }
 
     /// The seconds of a stretch that lie in the time in which requests arrive.

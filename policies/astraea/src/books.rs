@@ -17,6 +17,8 @@ pub struct Books {
     entries: BTreeMap<JobId, Entry>,
     /// By when they end.
     leases: BTreeSet<(Time, JobId)>,
+    /// How many running jobs may not be interrupted.
+    fixtures: i64,
 }
 
 #[derive(Default)]
@@ -48,10 +50,16 @@ struct Entry {
 
 #[derive(Clone, Copy)]
 enum State {
-    Waiting { since: Time, has_run: bool },
+    Waiting {
+        since: Time,
+        has_run: bool,
+    },
     Leased(Time),
     Lapsed,
-    Pinned,
+    /// Its place is reserved.
+    Starting,
+    /// It may not be interrupted.
+    Fixed,
 }
 
 impl Books {
@@ -62,6 +70,7 @@ impl Books {
             positions: BTreeMap::new(),
             entries: BTreeMap::new(),
             leases: BTreeSet::new(),
+            fixtures: 0,
         }
     }
 
@@ -94,6 +103,10 @@ impl Books {
 
     pub fn is_contested(&self) -> bool {
         self.accounts.iter().any(|account| !account.waiting.is_empty())
+    }
+
+    pub fn has_fixtures(&self) -> bool {
+        self.fixtures > 0
     }
 
     pub fn next_lease_end(&self) -> Option<Time> {
@@ -131,9 +144,8 @@ impl Books {
                 State::Waiting { since: job.status.since, has_run: job.status.ran_for > Span(0) }
             }
             Phase::Stopping => return None,
-            Phase::Reserved | Phase::Running => {
-                self.lease_end(cluster, job).map_or(State::Pinned, State::Leased)
-            }
+            Phase::Reserved => State::Starting,
+            Phase::Running => self.lease_end(cluster, job).map_or(State::Fixed, State::Leased),
         };
         let known = self.entries.get(&job.id).map(|entry| entry.account);
         let account = known.or_else(|| self.positions.get(&job.request.tenant).copied())?;
@@ -172,7 +184,11 @@ impl Books {
                 set(&mut account.lapsed, id, is_in);
                 account.lapsed_gpus += gpus;
             }
-            State::Pinned => account.pinned_gpus += gpus,
+            State::Starting => account.pinned_gpus += gpus,
+            State::Fixed => {
+                account.pinned_gpus += gpus;
+                self.fixtures += gpus.signum();
+            }
         }
     }
 }

@@ -12,7 +12,8 @@ mod standing;
 use books::Books;
 use config::Config;
 use hotberth_sdk::{
-    Cluster, Description, Explanation, Job, Policy, Queue, Round, Settings, Time, records,
+    Cluster, Description, Explanation, Job, NoRoom, Onward, Plan, Policy, Queue, Round, Settings,
+    Time, records,
 };
 use selection::Selection;
 use standing::Standing;
@@ -43,10 +44,12 @@ impl Policy for Astraea {
         self.without_gpus
             .update_some(round, |job| (job.request.gpus == 0).then_some(job.submitted));
         if self.books.update(round) {
-            if self.books.is_contested() {
-                Selection::new(&self.config, &self.books, round.cluster(), round).run(round);
-            }
-            self.without_gpus.start_strictly(round, "needs no GPU");
+            let selection = self
+                .books
+                .is_contested()
+                .then(|| Selection::new(&self.config, &self.books, round.cluster(), round));
+            let short_of_cores = selection.and_then(|selection| selection.run(round));
+            self.start_without_gpus(round, short_of_cores);
         }
         // A lease that nobody contests is left to lapse, so that the next arrival need not wait for it.
         if let Some(end) = self.books.next_lease_end().filter(|_| self.books.is_contested()) {
@@ -94,6 +97,27 @@ impl Policy for Astraea {
                 explanation.term("seconds until the next lease ends", (end - now).as_secs_f64());
         }
         Some(explanation)
+    }
+}
+
+impl Astraea {
+    /// In order, and none ahead of an older job that has its GPUs and lacks only cores.
+    fn start_without_gpus(&mut self, round: &mut Round, short_of_cores: Option<Time>) {
+        self.without_gpus.stir();
+        self.without_gpus.walk(round, |round, job| {
+            let may_go = short_of_cores.is_none_or(|older| job.submitted < older);
+            match if may_go { round.place(job) } else { Err(NoRoom::Busy) } {
+                Ok(allocation) => {
+                    round.propose(Plan::new("needs no GPU").start(job.id, allocation))
+                }
+                Err(NoRoom::Busy) => {
+                    round.note(job.id, NoRoom::Busy.reason());
+                    return Onward::SkipScope;
+                }
+                Err(passed_over) => round.note(job.id, passed_over.reason()),
+            }
+            Onward::Next
+        });
     }
 }
 

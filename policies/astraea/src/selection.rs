@@ -6,7 +6,9 @@
 
 use std::collections::BTreeSet;
 
-use hotberth_sdk::{Action, Allocation, Cluster, Job, JobId, NoRoom, Plan, Round, Time};
+use hotberth_sdk::{
+    Action, Allocation, Cluster, Job, JobId, NoRoom, Plan, Round, Span, StopMode, Time, records,
+};
 
 use crate::books::{Account, Books};
 use crate::config::Config;
@@ -27,8 +29,11 @@ pub struct Selection<'a> {
     victims: Option<Vec<&'a Job>>,
     /// The jobs whose fate in this round is decided.
     settled: BTreeSet<JobId>,
-    exchanges_left: usize,
+    /// For checks that are too slow to make for every waiting job.
+    tries_left: usize,
     renewals: Vec<Action>,
+    /// When the oldest job that lacks only cores was submitted.
+    short_of_cores: Option<Time>,
 }
 
 struct Contender<'a> {
@@ -58,12 +63,14 @@ impl<'a> Selection<'a> {
             still_waiting: accounts().map(|account| account.waiting.len()).sum(),
             victims: None,
             settled: BTreeSet::new(),
-            exchanges_left: LOOK_PAST,
+            tries_left: LOOK_PAST,
             renewals: Vec::new(),
+            short_of_cores: None,
         }
     }
 
-    pub fn run(mut self, round: &mut Round) {
+    /// Returns when the oldest job that lacks only cores was submitted.
+    pub fn run(mut self, round: &mut Round) -> Option<Time> {
         self.reserve(round);
         while self.gpus_left > 0 && self.still_waiting > 0 {
             let in_play =
@@ -83,6 +90,7 @@ impl<'a> Selection<'a> {
                 reason: "still the most deserving".into(),
             });
         }
+        self.short_of_cores
     }
 
     fn consider(&mut self, round: &mut Round, turn: usize, job: &'a Job) {
@@ -102,9 +110,30 @@ impl<'a> Selection<'a> {
                 self.start(round, job, &losers, allocation, reason);
                 self.charge(turn, job);
             }
-            Err(NoRoom::Busy) => self.block(turn, job.id),
+            Err(NoRoom::Busy) => {
+                if lacks_only_cores(round, job) {
+                    self.short_of_cores =
+                        self.short_of_cores.into_iter().chain([job.submitted]).min();
+                }
+                if !self.is_shut_out(round, job) {
+                    self.block(turn, job.id);
+                }
+            }
             Err(passed_over) => round.note(job.id, passed_over.reason()),
         }
+    }
+
+    /// Whether jobs that may not be interrupted are in its way, so that holding others back is no help.
+    fn is_shut_out(&mut self, round: &mut Round, job: &Job) -> bool {
+        if !self.books.has_fixtures() || self.tries_left == 0 {
+            return false;
+        }
+        self.tries_left -= 1;
+        let movable =
+            self.cluster.jobs().filter(|other| other.is_running() && !round.has_plan_for(other.id));
+        let movable: Vec<&Job> =
+            movable.filter(|other| self.cluster.stop_mode(other).is_some()).collect();
+        round.without(&movable, |round| round.place(job).is_err())
     }
 
     /// The tenant's later jobs are neither started nor renewed, so that they cannot starve this one.
@@ -113,8 +142,15 @@ impl<'a> Selection<'a> {
         let (cluster, tenant) = (self.cluster, &mut self.contenders[turn]);
         if !std::mem::replace(&mut tenant.is_blocked, true) {
             let newest = tenant.account.newcomers.iter().rev().filter(move |&&id| id != blocked);
-            let passing = newest.take(if self.config.newcomers_pass { LOOK_PAST } else { 0 });
-            tenant.line = Some(Box::new(passing.filter_map(|&id| cluster.job(id))));
+            let gpus_left = self.gpus_left;
+            let could_fit = newest
+                .filter_map(|&id| cluster.job(id))
+                .filter(move |job| i64::from(job.request.gpus) <= gpus_left);
+            tenant.line = Some(Box::new(could_fit.take(if self.config.newcomers_pass {
+                LOOK_PAST
+            } else {
+                0
+            })));
         }
     }
 
@@ -137,7 +173,7 @@ impl<'a> Selection<'a> {
         }
         // An owner at a limit can still exchange one job for another, but trying each would be slow.
         if no_room == NoRoom::OverLimit {
-            self.exchanges_left = self.exchanges_left.checked_sub(1).ok_or(no_room)?;
+            self.tries_left = self.tries_left.checked_sub(1).ok_or(no_room)?;
         }
         let victims = self.victims.take().unwrap_or_else(|| self.rank_victims());
         let in_play = self
@@ -169,9 +205,7 @@ impl<'a> Selection<'a> {
         allocation: Allocation,
         reason: String,
     ) {
-        let stops = losers
-            .iter()
-            .filter_map(|loser| Some(Action::Stop(loser.id, self.cluster.stop_mode(loser)?)));
+        let stops = losers.iter().filter_map(|loser| stop(self.cluster, loser));
         let start = Action::Start(job.id, allocation, Some(self.lease_end()));
         round.propose(Plan { actions: stops.chain([start]).collect(), reason });
         self.settled.extend(losers.iter().map(|loser| loser.id).chain([job.id]));
@@ -222,5 +256,27 @@ impl<'a> Selection<'a> {
 
     fn lease_end(&self) -> Time {
         self.cluster.now() + self.config.lease
+    }
+}
+
+/// A job that saves itself only between epochs would get nowhere if those outlasted its leases.
+fn stop(cluster: &Cluster, job: &Job) -> Option<Action> {
+    let mode = cluster.stop_mode(job)?;
+    let progress = records::profile(job.id).and_then(|profile| profile.progress);
+    Some(match progress.filter(|_| mode == StopMode::Checkpoint) {
+        Some(progress) => {
+            let limit =
+                progress.epoch_time.map_or(Span::FOREVER, |time| Span(time.0.saturating_mul(2)));
+            Action::CheckpointAfterEpoch(job.id, limit)
+        }
+        None => Action::Stop(job.id, mode),
+    })
+}
+
+fn lacks_only_cores(round: &Round, job: &Job) -> bool {
+    job.request.cpus > 0 && {
+        let mut frugal = job.clone();
+        frugal.request.cpus = 0;
+        round.place(&frugal).is_ok()
     }
 }

@@ -10,6 +10,8 @@ use crate::config::{Config, Routing};
 use crate::packing::{self, Bin, Demand, Resident, saturating_batch};
 use crate::sessions::Session;
 
+/// Requests in the time of a session's budget.
+const SPARSE: f64 = 0.5;
 /// When not all the load fits, the part that does is found to 2^-this.
 const HALVINGS: usize = 10;
 
@@ -32,6 +34,9 @@ pub fn plan(pool: &Pool, config: &Config, sessions: &[Session], previous: &Plan)
         Need { session, devices: session.devices(pool), rate }
     };
     let mut needs: Vec<_> = sessions.iter().map(need).collect();
+    if config.routing == Routing::Central {
+        fold_sparse(pool, &mut needs);
+    }
     let mut planner = Planner { pool, previous, plan: Plan::default() };
     for mut fleet in fleets(pool) {
         // Like loads outgrow their devices together, so a packing that is cut to fit may leave some.
@@ -48,6 +53,31 @@ pub fn plan(pool: &Pool, config: &Config, sessions: &[Session], previous: &Plan)
         planner.plan.unplaced.extend(members.map(|stream| (stream.id, stream.demand() * short)));
     }
     planner.plan
+}
+
+/// A cycle keeps time for a batch of each session, which is waste if few cycles bring a request. With
+/// central queues, such a session's work is added to that of the busiest one with the same models.
+fn fold_sparse(pool: &Pool, needs: &mut [Need]) {
+    let models =
+        |need: &Need| need.session.members(pool).map(|stream| stream.model).collect::<Vec<_>>();
+    let table = |need: &Need| need.session.typical_table(pool, need.devices.first()?.kind);
+    let mut families: BTreeMap<_, Vec<&mut Need>> = BTreeMap::new();
+    needs.iter_mut().for_each(|need| families.entry(models(need)).or_default().push(need));
+    for mut family in families.into_values() {
+        family.sort_by(|a, b| b.rate.total_cmp(&a.rate));
+        let [busiest, others @ ..] = &mut family[..] else { continue };
+        let Some(full) =
+            table(busiest).and_then(|table| saturating_batch(&table, busiest.session.budget))
+        else {
+            continue;
+        };
+        for other in
+            others.iter_mut().filter(|it| it.rate * it.session.budget.as_secs_f64() < SPARSE)
+        {
+            let alone_s = table(other).map_or(0.0, |table| table.first().latency.as_secs_f64());
+            busiest.rate += std::mem::take(&mut other.rate) * alone_s * full.throughput();
+        }
+    }
 }
 
 /// Sets of devices that are alike. Those that take least from training come first.
@@ -93,6 +123,11 @@ impl<'a> Planner<'a> {
 
     fn demand(&self, need: &Need, device: &Device) -> Option<Demand> {
         let table = need.session.typical_table(self.pool, device.kind)?;
+        // Requests that are late even alone will be shed, and need no device.
+        need.session
+            .members(self.pool)
+            .any(|stream| table.first().latency <= stream.target)
+            .then_some(())?;
         // A target that cannot be met is planned as the tightest that can, so that some are on time.
         let budget = need.session.budget.max(Span(2 * table.first().latency.0));
         let shares =
@@ -129,11 +164,20 @@ impl<'a> Planner<'a> {
         bins.into_iter().filter_map(choose).collect()
     }
 
-    /// A session for which no cycle had time squeezes in wherever there is memory.
+    /// A session for which no cycle had time goes where its model is, or wherever there is memory.
     fn ensure_replica(&mut self, need: &Need) {
         if self.plan.shares_of(need.session.streams[0]).next().is_none() {
             let mut devices = need.devices.clone();
-            devices.sort_by_key(|device| self.plan.shares_on(device.id).len());
+            let model = |stream| self.pool.stream(stream).map(|stream| stream.model);
+            devices.sort_by_cached_key(|device| {
+                let shares = self.plan.shares_on(device.id);
+                (
+                    shares
+                        .iter()
+                        .all(|share| model(share.stream) != model(need.session.streams[0])),
+                    shares.len(),
+                )
+            });
             devices.iter().any(|device| self.add(need.session, device, 1, 0.0));
         }
     }

@@ -38,7 +38,11 @@ impl Config {
                 1.0,
                 "What a GPU-second of an urgent job's wait costs, in wasted GPU-seconds",
             )
-            .parameter("max_preemptions", 3, "After this many, a job is left to finish")
+            .parameter(
+                "max_preemptions",
+                3,
+                "After this many for urgent jobs, a job is left to finish",
+            )
             .parameter(
                 "epoch_wait",
                 Span::from_secs(600),

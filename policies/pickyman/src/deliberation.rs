@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hotberth_sdk::{Action, Allocation, Cluster, Job, JobId, NodeId, Plan, Round, Span};
+use hotberth_sdk::{Action, Allocation, Cluster, Job, JobId, NodeId, Plan, Round, Span, Time};
 
 use crate::config::Config;
 use crate::database::Database;
@@ -17,20 +17,29 @@ const EPOCH_SLACK: (f64, f64) = (1.5, 10.0);
 pub struct Deliberation<'a, 'c> {
     config: &'c Config,
     cluster: &'a Cluster,
+    /// How often each job had been preempted when this instance first saw it.
+    stops_before: &'c BTreeMap<JobId, u32>,
     pub holders: BTreeMap<JobId, (&'a Job, Forecast)>,
 }
 
 impl<'a, 'c> Deliberation<'a, 'c> {
-    pub fn new(config: &'c Config, database: &Database, cluster: &'a Cluster) -> Self {
+    pub fn new(
+        config: &'c Config,
+        database: &Database,
+        stops_before: &'c BTreeMap<JobId, u32>,
+        cluster: &'a Cluster,
+    ) -> Self {
         let holders = cluster.jobs().filter(|job| job.is_running() || job.is_stopping());
-        let holders = holders.map(|job| (job.id, (job, Forecast::of(database, cluster, job))));
-        Self { config, cluster, holders: holders.collect() }
+        let holders =
+            holders.map(|job| (job.id, (job, Forecast::of(config, database, cluster, job))));
+        Self { config, cluster, stops_before, holders: holders.collect() }
     }
 
     pub fn may_preempt(&self, job: &Job) -> bool {
         job.is_running()
             && !job.request.urgent
-            && job.status.preemptions < self.config.max_preemptions
+            && job.status.preemptions - self.stops_before.get(&job.id).unwrap_or(&0)
+                < self.config.max_preemptions
             && self.cluster.stop_mode(job).is_some()
     }
 
@@ -45,15 +54,19 @@ impl<'a, 'c> Deliberation<'a, 'c> {
         })
     }
 
-    /// Returns false if there is no telling when or where the job could start.
+    /// Returns false if there is no telling when or where the job could start. `promised` is when it
+    /// was first expected to: once that is overdue, no job is believed to be about to finish.
     pub fn make_room(
         &self,
         round: &mut Round<'a>,
         job: &Job,
         leaving: &mut Vec<&'a Job>,
+        promised: &mut Option<Time>,
         minutes: &mut Minutes,
     ) -> bool {
-        let choices = round.lingering(leaving, |round| self.weigh(round, job, leaving));
+        let (now, overdue) = (self.cluster.now(), Span::from_secs_f64(OVERDUE_S));
+        let believes = promised.is_none_or(|start| now < start + overdue);
+        let choices = round.lingering(leaving, |round| self.weigh(round, job, leaving, believes));
         let Some(choice) = choices.first() else { return false };
         let gone = self.jobs(&choice.offers);
         let placed = round.lingering(leaving, |round| {
@@ -61,7 +74,6 @@ impl<'a, 'c> Deliberation<'a, 'c> {
         });
         let Some(allocation) = placed else { return false };
 
-        let now = self.cluster.now();
         let victims = choice.victims().map(|id| self.holders[&id].0);
         let (ripe, unripe): (Vec<_>, Vec<_>) =
             victims.partition(|victim| victim.is_past_minimum_run(now));
@@ -86,19 +98,30 @@ impl<'a, 'c> Deliberation<'a, 'c> {
             },
         );
         unripe.iter().for_each(|victim| round.wake_at(victim.status.stoppable_from));
-        round.wake_at(now + Span::from_secs_f64(OVERDUE_S));
+        let start = *promised.get_or_insert(now + Span::from_secs_f64(choice.start_s));
+        round.wake_at(if believes { start.min(now) + overdue } else { now + overdue });
         true
     }
 
     /// The best first. A job that one node can hold is tried on each, and another on all together.
-    fn weigh(&self, round: &mut Round<'a>, job: &Job, leaving: &[&Job]) -> Vec<Choice> {
+    fn weigh(
+        &self,
+        round: &mut Round<'a>,
+        job: &Job,
+        leaving: &[&Job],
+        believes: bool,
+    ) -> Vec<Choice> {
         let nodes = round.usable_nodes(job);
         let mut on_node: BTreeMap<NodeId, Vec<Offer>> =
             nodes.iter().map(|&node| (node, Vec::new())).collect();
         let mut anywhere = Vec::new();
         for (holder, forecast) in self.holders.values() {
-            let offers =
-                self.offers(job, holder, forecast, leaving.iter().any(|left| left.id == holder.id));
+            let offers = self.offers(
+                holder,
+                forecast,
+                leaving.iter().any(|left| left.id == holder.id),
+                believes,
+            );
             for slot in &holder.status.allocation {
                 on_node.entry(slot.node).and_modify(|own| own.extend(offers.iter().flatten()));
             }
@@ -137,10 +160,10 @@ impl<'a, 'c> Deliberation<'a, 'c> {
     /// To be stopped, and to leave by itself.
     fn offers(
         &self,
-        urgent: &Job,
         holder: &Job,
         forecast: &Forecast,
         is_leaving: bool,
+        believes: bool,
     ) -> [Option<Offer>; 2] {
         let now = self.cluster.now();
         let offer =
@@ -150,12 +173,9 @@ impl<'a, 'c> Deliberation<'a, 'c> {
         }
         let free_s = forecast.free_s((holder.status.stoppable_from - now).as_secs_f64());
         let stop = free_s.zip(forecast.stop).filter(|_| self.may_preempt(holder));
-        // A job that is for ever about to finish is believed less the longer the urgent one has waited.
-        let distrust_s =
-            stop.map_or(0.0, |_| ((now - urgent.status.since).as_secs_f64() - OVERDUE_S).max(0.0));
         [
             stop.map(|(free_s, stop)| offer(free_s, Some(stop.waste_s()))),
-            forecast.remaining_s().map(|left_s| offer(left_s + distrust_s, None)),
+            forecast.remaining_s().filter(|_| believes).map(|left_s| offer(left_s, None)),
         ]
     }
 

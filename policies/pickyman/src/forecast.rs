@@ -3,12 +3,11 @@
 use hotberth_sdk::records::{self, Profile};
 use hotberth_sdk::{Cluster, Job, Span, StopMode};
 
+use crate::config::Config;
 use crate::database::{Costs, Database};
 
 /// A forecast that is this late is wrong.
 pub const OVERDUE_S: f64 = 60.0;
-/// However slow a job makes itself out to be, the host waits no longer for its epoch.
-const LONGEST_EPOCH_S: f64 = 3_600.0;
 const TRAFFIC_SAMPLE: Span = Span::from_secs(60);
 
 pub struct Forecast {
@@ -19,6 +18,8 @@ pub struct Forecast {
     remaining_s: Option<f64>,
     /// None unless it reports its epochs.
     epoch_ends_s: Option<f64>,
+    /// However slow it makes itself out to be, it is signalled after this long.
+    epoch_wait_s: f64,
     /// None if it may not be stopped.
     pub stop: Option<Stop>,
 }
@@ -69,7 +70,7 @@ impl Stop {
 
 impl Forecast {
     /// The job's own reports come first, then its reading, then earlier runs, then its owner's word.
-    pub fn of(database: &Database, cluster: &Cluster, job: &Job) -> Self {
+    pub fn of(config: &Config, database: &Database, cluster: &Cluster, job: &Job) -> Self {
         let profile = &records::profile(job.id).unwrap_or_default();
         let (now, status, attributes) = (cluster.now(), &job.status, &job.request.attributes);
         let run_s = if job.is_running() { (now - status.since).as_secs_f64() } else { 0.0 };
@@ -130,7 +131,8 @@ impl Forecast {
                 .chain(limit)
                 .reduce(f64::min)
                 .filter(|left_s| left_s.is_finite()),
-            epoch_ends_s: profile.progress.map(|_| epoch_ends_s.clamp(0.0, LONGEST_EPOCH_S)),
+            epoch_ends_s: profile.progress.map(|_| epoch_ends_s.max(0.0)),
+            epoch_wait_s: config.epoch_wait.as_secs_f64(),
             stop,
         }
     }
@@ -144,8 +146,9 @@ impl Forecast {
         let ends_s = self
             .epoch_ends_s
             .filter(|_| self.stop.is_some_and(|stop| stop.mode == StopMode::Checkpoint))?;
-        let epoch_s = self.epoch.map_or(1.0, |(epoch_s, _)| epoch_s.min(LONGEST_EPOCH_S));
-        Some(ends_s + ((from_s - ends_s).max(0.0) / epoch_s).ceil() * epoch_s)
+        let epoch_s = self.epoch.map_or(1.0, |(epoch_s, _)| epoch_s);
+        let next_end_s = ends_s + ((from_s - ends_s).max(0.0) / epoch_s).ceil() * epoch_s;
+        Some(next_end_s.min(from_s + self.epoch_wait_s))
     }
 
     /// When its GPUs would be free, if the stop were ordered no sooner than `from_s`.

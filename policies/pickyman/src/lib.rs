@@ -13,7 +13,7 @@ mod forecast;
 mod minutes;
 mod search;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use config::{Config, Victims};
 use database::Database;
@@ -34,8 +34,10 @@ pub struct PickyMan {
     database: Database,
     /// Urgent jobs, then those that were preempted, then the rest.
     queue: Queue<(bool, bool, Time)>,
-    /// The waiting ones.
-    urgent: BTreeSet<JobId>,
+    /// The waiting ones, with when each was first expected to start.
+    urgent: BTreeMap<JobId, Option<Time>>,
+    /// Preemptions by earlier policies make no job exempt.
+    stops_before: BTreeMap<JobId, u32>,
     stopping: BTreeSet<JobId>,
     minutes: Minutes,
 }
@@ -54,7 +56,8 @@ impl Policy for PickyMan {
             config: Config::read(settings)?,
             database: Database::default(),
             queue: Queue::default(),
-            urgent: BTreeSet::new(),
+            urgent: BTreeMap::new(),
+            stops_before: BTreeMap::new(),
             stopping: BTreeSet::new(),
             minutes: Minutes::default(),
         })
@@ -68,14 +71,7 @@ impl Policy for PickyMan {
             // What is held for them changes with time alone.
             self.queue.stir();
         }
-        for &id in round.changed_jobs() {
-            let job = cluster.job(id);
-            let keep = |set: &mut BTreeSet<JobId>, is_in: fn(&Job) -> bool| {
-                _ = if job.is_some_and(is_in) { set.insert(id) } else { set.remove(&id) }
-            };
-            keep(&mut self.urgent, |job| job.request.urgent && job.is_waiting());
-            keep(&mut self.stopping, Job::is_stopping);
-        }
+        round.changed_jobs().iter().for_each(|&id| self.follow(id, cluster.job(id)));
         self.database.update(round);
         self.minutes.open();
 
@@ -91,14 +87,11 @@ impl Policy for PickyMan {
         let summary = match (job.request.urgent, weighed.is_empty()) {
             (true, false) => "these ways to make room for it were weighed, in GPU-seconds lost",
             (true, true) => "urgent jobs go first, in order of arrival",
-            (false, _) if job.status.preemptions >= self.config.max_preemptions => {
-                "it has been preempted so often that it now runs to its end"
-            }
             (false, _) => "normal jobs go in order of arrival, and make way for urgent ones",
         };
         let mut explanation =
             self.queue.explain(cluster, job, summary).unwrap_or_else(|| Explanation::new(summary));
-        let forecast = Forecast::of(&self.database, cluster, job);
+        let forecast = Forecast::of(&self.config, &self.database, cluster, job);
         for (name, value) in weighed.into_iter().chain(forecast.terms()) {
             explanation = explanation.term(name, value);
         }
@@ -107,11 +100,29 @@ impl Policy for PickyMan {
 }
 
 impl PickyMan {
+    fn follow(&mut self, id: JobId, job: Option<&Job>) {
+        match job {
+            Some(job) => _ = self.stops_before.entry(id).or_insert(job.status.preemptions),
+            None => _ = self.stops_before.remove(&id),
+        }
+        match job.filter(|job| job.request.urgent && job.is_waiting()) {
+            Some(_) => _ = self.urgent.entry(id).or_default(),
+            None => _ = self.urgent.remove(&id),
+        }
+        _ = if job.is_some_and(Job::is_stopping) {
+            self.stopping.insert(id)
+        } else {
+            self.stopping.remove(&id)
+        };
+    }
+
     /// Adds the jobs that it stops to `leaving`.
     fn serve_urgent<'a>(&mut self, round: &mut Round<'a>, leaving: &mut Vec<&'a Job>) {
         let (cluster, mut deliberation) = (round.cluster(), None);
         let (mut stuck, mut searches) = (Vec::<&Job>::new(), 0);
-        for job in self.urgent.iter().filter_map(|&id| cluster.job(id)) {
+        for (job, promised) in
+            self.urgent.iter_mut().filter_map(|(&id, promised)| Some((cluster.job(id)?, promised)))
+        {
             if searches == SEARCHES {
                 return;
             }
@@ -128,10 +139,13 @@ impl PickyMan {
                 Err(NoRoom::Busy) => searches += 1,
                 Err(_) => continue,
             }
-            let deliberation = deliberation
-                .get_or_insert_with(|| Deliberation::new(&self.config, &self.database, cluster));
+            let deliberation = deliberation.get_or_insert_with(|| {
+                Deliberation::new(&self.config, &self.database, &self.stops_before, cluster)
+            });
             let is_provided_for = match self.config.victims {
-                Victims::Cheapest => deliberation.make_room(round, job, leaving, &mut self.minutes),
+                Victims::Cheapest => {
+                    deliberation.make_room(round, job, leaving, promised, &mut self.minutes)
+                }
                 Victims::Blind(order) => {
                     baseline::make_room(round, deliberation, order, job, leaving)
                 }

@@ -21,6 +21,26 @@ fn a_killed_worker_is_replaced_and_its_requests_are_run_again() {
 }
 
 #[test]
+fn a_worker_is_replaced_while_another_model_is_tried_on_its_gpu() {
+    let daemon = Daemon::with_virtual_gpus(1, ANY_PORT);
+    let frontend = daemon.serve(&emulated("model", ""));
+    let [worker] = daemon.workers()[..] else { panic!("there is one worker") };
+    let script = "touch tried; until [ -e go ]; do sleep 0.05; done";
+    daemon.write(
+        "slow.toml",
+        emulated("slow", &format!("worker = {{ command = ['sh', '-c', '{script}'] }}")),
+    );
+    std::thread::scope(|scope| {
+        scope.spawn(|| fails(&mut daemon.cli("service add slow.toml"), "exited with code 0"));
+        until("it is being tried", || daemon.path("tried").exists());
+        kill(Pid::from_raw(worker as i32), Signal::SIGKILL).unwrap();
+        let answer = frontend.infer("model", &[1.0]);
+        daemon.write("go", "");
+        assert_eq!(answer, Ok(vec![2.0]));
+    });
+}
+
+#[test]
 fn no_request_is_lost_to_a_swap_or_an_ejection() {
     let mut daemon = Daemon::with_virtual_gpus(1, ANY_PORT);
     let serving = |daemon: &Daemon| daemon.status().serving.unwrap();
@@ -75,6 +95,7 @@ fn a_service_that_cannot_work_is_refused_and_leaves_nothing_behind() {
         ),
         (emulated("m", "worker = { onxx = 'x' }"), "unknown field `onxx`"),
         (emulated("m", "worker = {}"), "exactly one of"),
+        (emulated("m", "memory_mib = 999999"), "more than any of its devices has"),
     ] {
         daemon.write("bad.toml", emulated("good", "") + &file);
         fails(&mut daemon.cli("service add bad.toml"), expected);

@@ -1,6 +1,7 @@
 //! Adding and removing services, and their devices coming from jobs and going back.
 
 use hotberth::api::{Measured, State};
+use hotberth::serving::DeviceClass;
 
 use crate::support::{ANY_PORT, Daemon, assert_contains, emulated, fails, process_state, until};
 
@@ -101,4 +102,24 @@ fn profiling_measures_through_the_worker_and_adds_nothing() {
         &daemon.run("service profile one"),
         "emulated, beside other traffic\nbatch = [1, 2, 3, 4]",
     );
+}
+
+#[test]
+fn a_quiet_service_moves_to_a_core_and_back_without_a_failed_request() {
+    let daemon = Daemon::with_virtual_gpus(1, &format!("{ANY_PORT}min_run = 0\nserving_cores = 1"));
+    daemon.run("policy use colocation-serving --set calm=1s");
+    // A window is 10 s, so 16 requests in that time fill a batch.
+    let worker = "slo_ms = 20000\nworker = { emulate = true, devices = ['gpu', 'cpu'], cpu_slowdown = 2, length = 2 }";
+    let frontend = daemon.serve(&emulated("model", worker));
+    let is_only_on =
+        |class| matches!(&daemon.service("model").replicas[..], [only] if only.class == class);
+    until("it is on a core", || is_only_on(DeviceClass::Cpu));
+    assert_eq!(frontend.infer("model", &[1.0, 2.0]), Ok(vec![2.0, 3.0]));
+    let job = daemon.submit("--interrupt restart", "gate never");
+    daemon.await_state(job, State::Running);
+
+    super::Traffic::during(frontend, &[("model", 1.0)], |_| {
+        until("it is on the GPU", || is_only_on(DeviceClass::Gpu))
+    });
+    assert_eq!((daemon.job(job).state, daemon.service("model").tally.dropped), (State::Waiting, 0));
 }

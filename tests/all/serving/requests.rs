@@ -1,5 +1,8 @@
 //! What a client gets.
 
+use std::io::Write;
+use std::net::TcpStream;
+
 use serde_json::json;
 
 use super::Traffic;
@@ -105,12 +108,27 @@ fn overload_is_answered_with_503_and_passes() {
 fn bodies_that_are_on_their_way_cannot_take_all_memory() {
     let daemon = Daemon::with_virtual_gpus(1, ANY_PORT);
     let frontend = daemon.serve(&emulated("model", ""));
-    let announce = || {
-        let mut stream = std::net::TcpStream::connect(frontend.0).unwrap();
+    let begin = |sent: usize| {
+        let mut stream = TcpStream::connect(frontend.0).unwrap();
         let head = "POST /v2/models/model/infer HTTP/1.1\r\nHost: test\r\nContent-Length: 60000000\r\n\r\n";
-        std::io::Write::write_all(&mut stream, head.as_bytes()).map(|()| stream).unwrap()
+        // The one that is refused may be cut off.
+        _ = stream.write_all(&[head.as_bytes(), &vec![b' '; sent]].concat());
+        stream
     };
-    let _open = [announce(), announce()];
+    let _only_announced = [0; 20].map(begin);
+    assert_eq!(frontend.infer("model", &[1.0]), Ok(vec![2.0]));
+    assert_eq!(daemon.service("model").tally.dropped, 0);
+
+    let _nearly_sent = [59_000_000; 2].map(begin);
     until("one is refused", || daemon.service("model").tally.dropped == 1);
     assert_eq!(frontend.infer("model", &[1.0]), Ok(vec![2.0]));
+}
+
+#[test]
+fn many_shapes_and_a_very_long_one_are_served_by_one_gpu() {
+    let daemon = Daemon::with_virtual_gpus(1, ANY_PORT);
+    let frontend = daemon.serve(&emulated("model", ""));
+    for length in (1..40).chain([100_000]) {
+        assert_eq!(frontend.infer("model", &vec![1.0; length]), Ok(vec![2.0; length]));
+    }
 }
