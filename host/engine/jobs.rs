@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Effect, Engine, Entry, Refusal};
 use crate::model::{
-    Event, Job, JobId, Outcome, PastJob, Phase, Profile, Request, Span, Status, Tenant, Time,
+    Event, Job, JobId, Load, Outcome, PastJob, Phase, Profile, Request, Span, Status, Tenant, Time,
 };
 
 /// The least time between a stop that failed and the next try.
@@ -72,6 +72,7 @@ impl Engine {
         }
         let now = self.now;
         self.book(id, Entry::Release);
+        self.records_mut().loads.remove(&id);
         self.stopping.remove(&id);
         self.reservations.remove(&id);
         self.update(id, |status| {
@@ -122,6 +123,7 @@ impl Engine {
             .next()
             .map(|gpu| self.cluster.node(gpu.node).gpus[gpu.index as usize].model.clone());
         let records = self.records_mut();
+        records.loads.remove(&id);
         let past = Arc::new(PastJob {
             sequence: records.next_sequence(),
             id,
@@ -129,7 +131,7 @@ impl Engine {
             submitted: job.submitted,
             ended: now,
             ran_for: job.status.held_for(now),
-            cpus: job.status.allocation.iter().fold(0, |sum, slot| slot.cpus.saturating_add(sum)),
+            cpus: job.status.cpus(),
             gpu_model,
             outcome,
             profile: records.profiles.remove(&id),
@@ -151,6 +153,13 @@ impl Engine {
                 job.status.phase == Phase::Running
                     && other.gpu_ids().any(|gpu| job.gpu_ids().any(|own| own == gpu))
             });
+        }
+    }
+
+    /// Amends what is known of a job's present run, if it has one.
+    pub fn observe_load(&mut self, id: JobId, amend: impl FnOnce(&mut Load)) {
+        if self.job(id).is_some_and(|job| job.status.held_since.is_some()) {
+            amend(self.records_mut().loads.entry(id).or_default());
         }
     }
 

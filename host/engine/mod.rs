@@ -34,7 +34,8 @@ pub use tenure::{Briefing, Understudy};
 pub use training::{Learnt, Lesson};
 
 use crate::model::{
-    Event, Gpu, GpuId, Job, JobId, Node, PastJob, Rejection, Rules, Span, StopMode, Tenant, Time,
+    Event, Gpu, GpuId, Job, JobId, Node, NodeId, PastJob, Rejection, Rules, Span, StopMode, Tenant,
+    Time,
 };
 
 /// Something for the driver to do, or to know.
@@ -51,6 +52,16 @@ pub enum Effect {
         mode: StopMode,
         /// How long to wait for the end of its epoch first.
         epoch_wait: Option<Span>,
+        warrant: Warrant,
+    },
+    /// Give a running job the cores that its allocation now has, and begin a new stint.
+    Resize {
+        job: Arc<Job>,
+        warrant: Warrant,
+    },
+    /// Put a running job under the limits that its status now has.
+    Throttle {
+        job: Arc<Job>,
         warrant: Warrant,
     },
     /// End a cancelled job's processes, and answer with `end`.
@@ -163,6 +174,17 @@ impl Engine {
         let event = Event::NodeChanged(node.clone());
         self.emit(event);
         self.withdraw_reservations(|job, _| job.gpu_ids().any(|reserved| reserved == id));
+    }
+
+    /// In GB/s, or none if it is no longer known.
+    pub fn observe_memory_traffic(&mut self, node: NodeId, gbs: Option<f64>) {
+        if self.records.memory_traffic.get(&node).copied() != gbs {
+            let known = &mut self.records_mut().memory_traffic;
+            match gbs {
+                Some(gbs) => known.insert(node, gbs),
+                None => known.remove(&node),
+            };
+        }
     }
 
     fn emit(&mut self, event: Event) {

@@ -68,11 +68,16 @@ impl Engine {
                     _ = self.update(job, |status| status.lease_until = Some(until))
                 }
                 Action::Throttle(job, throttle) => {
-                    _ = self.update(job, |status| status.throttle = throttle)
+                    let job = self.update(job, |status| status.throttle = throttle);
+                    self.effects
+                        .extend(job.map(|job| Effect::Throttle { job, warrant: warrant.clone() }));
                 }
                 Action::Resize(job, _) => {
                     let allocation = claim_after(&self.cluster.jobs[&job], &action);
-                    self.update(job, |status| status.allocation = allocation);
+                    self.observe_load(job, |load| load.stint = None);
+                    let job = self.update(job, |status| status.allocation = allocation);
+                    self.effects
+                        .extend(job.map(|job| Effect::Resize { job, warrant: warrant.clone() }));
                 }
             }
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::Ledger;
-use crate::model::{JobId, PastJob, Profile};
+use crate::model::{JobId, Load, NodeId, PastJob, Profile};
 
 /// How many ended jobs policies can look back on.
 pub const HISTORY_KEPT: usize = 100_000;
@@ -15,6 +15,10 @@ pub struct Records {
     pub ledger: Ledger,
     /// Of active jobs.
     pub profiles: BTreeMap<JobId, Arc<Profile>>,
+    /// Of running jobs.
+    pub loads: BTreeMap<JobId, Load>,
+    /// In GB/s, of the nodes that have measured it.
+    pub memory_traffic: BTreeMap<NodeId, f64>,
     /// By policy name.
     pub blobs: BTreeMap<String, Arc<[u8]>>,
     history: VecDeque<Arc<PastJob>>,

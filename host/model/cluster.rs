@@ -17,6 +17,7 @@ pub struct Capabilities {
     pub resize: bool,
     pub throttle_memory: bool,
     pub throttle_network: bool,
+    pub measure_memory: bool,
 }
 
 impl Capabilities {
@@ -55,6 +56,11 @@ pub struct Node {
     pub labels: Vec<String>,
     pub capabilities: Capabilities,
     pub attributes: BTreeMap<String, String>,
+}
+
+impl Node {
+    /// The attribute that gives its memory bandwidth in GB/s.
+    pub const MEMORY_BANDWIDTH: &str = "mem_bw_gbs";
 }
 
 /// Where a job may run.

@@ -173,7 +173,7 @@ impl fmt::Display for Phase {
 }
 
 /// Limits on a job's traffic, in percent of its node's capacity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Throttle {
     pub memory: u8,
     pub network: u8,
@@ -181,6 +181,19 @@ pub struct Throttle {
 
 impl Throttle {
     pub const NONE: Self = Self { memory: 100, network: 100 };
+}
+
+impl fmt::Display for Throttle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.memory, self.network) {
+            (100, 100) => f.write_str("no limit"),
+            (memory, 100) => write!(f, "{memory} % of memory bandwidth"),
+            (100, network) => write!(f, "{network} % of the network"),
+            (memory, network) => {
+                write!(f, "{memory} % of memory bandwidth and {network} % of the network")
+            }
+        }
+    }
 }
 
 /// The part of a job that changes.
@@ -224,6 +237,11 @@ impl Status {
             Phase::Reserved | Phase::Running => &self.allocation,
             Phase::Waiting | Phase::Stopping => &[],
         }
+    }
+
+    /// The cores of its allocation, on all its nodes.
+    pub fn cpus(&self) -> u32 {
+        self.allocation.iter().fold(0, |sum, slot| slot.cpus.saturating_add(sum))
     }
 
     /// In all its runs, the present one included.

@@ -4,6 +4,7 @@ mod cluster;
 mod event;
 mod ids;
 mod job;
+mod load;
 mod memory;
 mod plan;
 mod profile;
@@ -17,6 +18,7 @@ pub use job::{
     Allocation, DEFAULT_GRACE, DEFAULT_TENANT, Interrupt, Job, Outcome, PastJob, Phase, Request,
     Slot, Status, StopMode, Throttle,
 };
+pub use load::{Load, Stint};
 pub use memory::Mib;
 pub use plan::{Action, Decision, Explanation, Plan, Rejection, Term, Violation};
 pub use profile::{Profile, Traffic, Usage};

@@ -9,6 +9,8 @@ pub const BUNDLED: &[(&str, &[u8])] = &[
     ("lucid", include_bytes!("../bundled/lucid.wasm")),
     ("astraea", include_bytes!("../bundled/astraea.wasm")),
     ("pickyman", include_bytes!("../bundled/pickyman.wasm")),
+    ("drf", include_bytes!("../bundled/drf.wasm")),
+    ("colocation", include_bytes!("../bundled/colocation.wasm")),
 ];
 
 /// The demo's broken policy, which is not on offer by name.

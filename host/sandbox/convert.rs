@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::limits::{EXPLANATION_TERMS, LOG_LINE_CHARS, REASON_CHARS};
 use super::wit::{base, cluster, decisions, records};
 use crate::model::{
-    Action, Allocation, Capabilities, Decision, Event, Explanation, Job, JobId, Node, NodeId,
+    Action, Allocation, Capabilities, Decision, Event, Explanation, Job, JobId, Load, Node, NodeId,
     Outcome, PastJob, Phase, Plan, Profile, Request, Slot, Span, Status, StopMode, Term, Throttle,
     Time, Usage, Violation,
 };
@@ -103,6 +103,7 @@ impl From<Capabilities> for cluster::Capabilities {
             (can.resize, Self::RESIZE),
             (can.throttle_memory, Self::THROTTLE_MEMORY),
             (can.throttle_network, Self::THROTTLE_NETWORK),
+            (can.measure_memory, Self::MEASURE_MEMORY),
         ];
         flags.into_iter().filter(|&(set, _)| set).fold(Self::empty(), |all, (_, flag)| all | flag)
     }
@@ -205,6 +206,17 @@ impl From<&Profile> for records::Measurements {
             stop_cost: profile.stop_cost.map(|span| span.0),
             resume_cost: profile.resume_cost.map(|span| span.0),
         }
+    }
+}
+
+impl From<Load> for records::CurrentLoad {
+    fn from(Load { stint, memory_gbs }: Load) -> Self {
+        let stint = stint.map(|stint| records::Stint {
+            cpus: stint.cpus,
+            gpu_utilization: stint.gpu_percent,
+            sampled_for: stint.sampled_for.0,
+        });
+        Self { stint, memory_traffic: memory_gbs }
     }
 }
 

@@ -6,10 +6,10 @@ use wasmtime::Result;
 
 use super::limits::{self, Growth, within};
 use super::wit::logging::Level;
-use super::wit::records::{Measurements, PastJob, Usage};
+use super::wit::records::{CurrentLoad, Measurements, PastJob, Usage};
 use super::wit::{base, cluster, decisions, logging, records};
 use crate::engine::{Fault, FaultKind, Records};
-use crate::model::{JobId, Time};
+use crate::model::{JobId, NodeId, Time};
 use crate::text::one_line;
 
 const HISTORY_PAGE: usize = 1_000;
@@ -105,6 +105,15 @@ impl records::Host for Host {
         self.look_up(|records, _| {
             records.profiles.get(&JobId(job)).map(|profile| profile.as_ref().into())
         })
+    }
+
+    fn load(&mut self, job: u64) -> Result<CurrentLoad> {
+        let load = self.look_up(|records, _| records.loads.get(&JobId(job)).copied())?;
+        Ok(load.unwrap_or_default().into())
+    }
+
+    fn memory_traffic(&mut self, node: u32) -> Result<Option<f64>> {
+        self.look_up(|records, _| records.memory_traffic.get(&NodeId(node)).copied())
     }
 
     fn history(&mut self, first: u64) -> Result<Vec<PastJob>> {

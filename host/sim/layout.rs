@@ -41,6 +41,18 @@ pub struct NodeGroup {
     pub reserved_for: Option<String>,
     #[serde(default)]
     pub labels: Vec<String>,
+    #[serde(default)]
+    pub lacks: Vec<Mechanism>,
+}
+
+/// What a simulated node can do unless it is said not to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mechanism {
+    Resize,
+    MeasureMemory,
+    ThrottleMemory,
+    ThrottleNetwork,
 }
 
 fn one() -> u32 {
@@ -153,6 +165,7 @@ impl Layout {
 impl NodeGroup {
     fn node(&self, id: NodeId, number: u32) -> Node {
         let model = self.gpu_model.clone().unwrap_or_else(|| "simulated".into());
+        let has = |mechanism| !self.lacks.contains(&mechanism);
         Node {
             id,
             name: format!("{}-{number}", self.name),
@@ -166,12 +179,15 @@ impl NodeGroup {
                 freeze: true,
                 share: true,
                 profile: true,
-                ..Capabilities::default()
+                resize: self.cpus.is_some() && has(Mechanism::Resize),
+                throttle_memory: self.mem_bw_gbs.is_some() && has(Mechanism::ThrottleMemory),
+                throttle_network: has(Mechanism::ThrottleNetwork),
+                measure_memory: self.mem_bw_gbs.is_some() && has(Mechanism::MeasureMemory),
             },
             attributes: self
                 .mem_bw_gbs
                 .iter()
-                .map(|gbs| ("mem_bw_gbs".into(), gbs.to_string()))
+                .map(|gbs| (Node::MEMORY_BANDWIDTH.into(), gbs.to_string()))
                 .collect(),
         }
     }

@@ -2,11 +2,16 @@
 
 use std::sync::Arc;
 
+use super::stint::Stopwatch;
+use super::work::{Pace, Turn, Work};
 use super::{TraceJob, Truth};
-use crate::model::{Epochs, Job, Milestone, Outcome, Profile, Span, StopMode, Time};
+use crate::model::{Epochs, Job, Milestone, Outcome, Profile, Span, Stint, StopMode, Time};
 
-/// From a job's start to the daemon's first sample after its warm-up, by default.
-pub const SAMPLED_AFTER: Span = Span::from_secs(23);
+/// The daemon's defaults.
+pub const SAMPLE_EVERY: Span = Span::from_secs(3);
+const WARM_UP: Span = Span::from_secs(20);
+/// From a job's start to the daemon's first sample after its warm-up.
+pub const SAMPLED_AFTER: Span = Span(WARM_UP.0 + SAMPLE_EVERY.0);
 
 /// How long GPUs are held without progress, for jobs whose trace does not say.
 #[derive(Clone, Copy, Debug)]
@@ -30,35 +35,6 @@ pub struct Run {
     pub job: Arc<Job>,
 }
 
-/// How a run ends.
-#[derive(Clone, Copy, Debug)]
-pub enum Turn {
-    End(Outcome),
-    Pause(StopMode),
-}
-
-/// The present run. Work is measured in time at full speed.
-#[derive(Debug)]
-struct Work {
-    /// As of `from`, which is later than now while it resumes.
-    done: Span,
-    from: Time,
-    /// Its speed alone, with the cores it has, and the part of that which its partners leave it.
-    own_speed: f64,
-    left_by_partners: f64,
-    /// It works until `goal`, holds its GPUs for `lingers` more, and then takes its `turn`.
-    goal: Span,
-    lingers: Span,
-    turn: Turn,
-    /// How many of its GPUs have another job on them, and since when.
-    shared: (usize, Time),
-    sample_due: Option<Time>,
-    /// When it is back at work, until the host has seen that.
-    resumed: Option<Time>,
-    /// The number of epochs that it reports next. A run begins with a report.
-    to_report: u64,
-}
-
 /// One job, from its submission on.
 #[derive(Debug)]
 pub struct Life<'a> {
@@ -70,33 +46,6 @@ pub struct Life<'a> {
     /// The work that a restart would not lose.
     saved: Span,
     work: Option<Box<Work>>,
-}
-
-impl Work {
-    fn speed(&self) -> f64 {
-        self.own_speed * self.left_by_partners
-    }
-
-    fn progress(&self, now: Time) -> Span {
-        if now >= self.halts() {
-            self.goal
-        } else {
-            self.goal.min(self.done + Span(((now - self.from).0 as f64 * self.speed()) as u64))
-        }
-    }
-
-    fn reaches(&self, work: Span) -> Time {
-        self.from + Span(((work - self.done).0 as f64 / self.speed()).ceil() as u64)
-    }
-
-    fn halts(&self) -> Time {
-        self.reaches(self.goal)
-    }
-
-    fn next_report(&self, epoch: Option<Span>) -> Option<Time> {
-        let end = Span(epoch?.0.saturating_mul(self.to_report));
-        (end <= self.goal).then(|| self.reaches(end))
-    }
 }
 
 impl<'a> Life<'a> {
@@ -118,7 +67,6 @@ impl<'a> Life<'a> {
 
     pub(super) fn launch(&mut self, now: Time, job: &Arc<Job>, costs: Costs) {
         let truth = &self.job.truth;
-        let cpus: f64 = job.status.allocation.iter().map(|slot| f64::from(slot.cpus)).sum();
         let resuming =
             if self.saved > Span::ZERO { truth.resume.unwrap_or(costs.resume) } else { Span::ZERO };
         self.runs.reserve_exact(self.runs.len().max(1));
@@ -126,36 +74,65 @@ impl<'a> Life<'a> {
         self.work = Some(Box::new(Work {
             done: self.saved,
             from: now + resuming,
-            // A job that reserves no cores is not held back by them.
-            own_speed: truth
-                .best_cpus
-                .filter(|_| cpus > 0.0)
-                .map_or(1.0, |best| (cpus / best).min(1.0)),
-            left_by_partners: 1.0,
+            pace: Pace { cores: truth.speed_with(job.status.cpus()), partners: 1.0, memory: 1.0 },
             goal: truth.duration,
             lingers: Span::ZERO,
             turn: Turn::End(Outcome::Completed),
             shared: (0, now),
             sample_due: None,
+            stint: None,
             resumed: (self.saved > Span::ZERO).then_some(now + resuming),
             to_report: truth.epoch.map_or(0, |epoch| self.saved.0 / epoch.0),
         }));
     }
 
-    /// Returns when the host will have seen the change, if the trace gives anything to see.
-    pub(super) fn set_company(
-        &mut self,
-        now: Time,
-        shared_gpus: usize,
-        speed: f64,
-    ) -> Option<Time> {
-        let work = self.work.as_mut()?;
+    pub(super) fn speed(&self) -> f64 {
+        self.work.as_ref().map_or(0.0, |work| work.speed())
+    }
+
+    /// If memory bandwidth were no constraint.
+    pub(super) fn uncontended_speed(&self) -> f64 {
+        self.work.as_ref().map_or(0.0, |work| work.pace.cores * work.pace.partners)
+    }
+
+    pub(super) fn set_company(&mut self, now: Time, shared_gpus: usize, partners: f64) {
+        let Some(work) = &mut self.work else { return };
         let (before, since) = std::mem::replace(&mut work.shared, (shared_gpus, now));
         self.shared_gpu_seconds += before as f64 * (now - since).as_secs_f64();
-        if now < work.halts() && speed != work.left_by_partners {
-            (work.done, work.from, work.left_by_partners) =
-                (work.progress(now), work.from.max(now), speed);
-        }
+        work.set_pace(now, Pace { partners, ..work.pace });
+    }
+
+    /// Whether that changes its speed.
+    pub(super) fn set_memory_pace(&mut self, now: Time, memory: f64) -> bool {
+        self.work.as_mut().is_some_and(|work| work.set_pace(now, Pace { memory, ..work.pace }))
+    }
+
+    /// Begins a stint. Returns when to read it first, if the trace gives anything to read.
+    pub(super) fn set_cores(&mut self, now: Time, cpus: u32) -> Option<Time> {
+        let (work, run, truth) = (self.work.as_mut()?, self.runs.last()?, &self.job.truth);
+        work.set_pace(now, Pace { cores: truth.speed_with(cpus), ..work.pace });
+        let warm = work.resumed.unwrap_or(run.start) + WARM_UP;
+        work.stint = (truth.gpu_percent.is_some() && cpus > 0)
+            .then(|| Stopwatch::counting_from(warm.max(now + Stint::SETTLING)));
+        self.stint_due()
+    }
+
+    pub(super) fn stint_due(&self) -> Option<Time> {
+        Some(self.work.as_ref()?.stint.as_ref()?.due)
+    }
+
+    /// As of the time that was due.
+    pub(super) fn read_stint(&mut self, cpus: u32) -> Option<Stint> {
+        let due = self.stint_due()?;
+        let work = self.work.as_mut()?;
+        let done = work.progress(due);
+        let (speed, sampled_for) = work.stint.as_mut()?.read(done)?;
+        Some(Stint { cpus, gpu_percent: self.job.truth.gpu_percent? * speed, sampled_for })
+    }
+
+    /// Returns when the host will have seen a change, if the trace gives anything to see.
+    pub(super) fn expect_sample(&mut self, now: Time) -> Option<Time> {
+        let work = self.work.as_mut()?;
         work.sample_due = self.job.truth.profile(1.0).map(|_| work.from.max(now) + SAMPLED_AFTER);
         work.sample_due
     }
@@ -244,6 +221,11 @@ impl<'a> Life<'a> {
 }
 
 impl Truth {
+    /// A job that reserves no cores is not held back by them.
+    fn speed_with(&self, cpus: u32) -> f64 {
+        self.best_cpus.filter(|_| cpus > 0).map_or(1.0, |best| (f64::from(cpus) / best).min(1.0))
+    }
+
     /// What sampling it would show at some speed. None if the trace gives no counters.
     pub(super) fn profile(&self, speed: f64) -> Option<Profile> {
         let gpu_percent = self.gpu_percent.map(|percent| percent * speed);

@@ -1,5 +1,7 @@
 //! Runs the engine on a virtual clock. A policy sees only what it could see live.
 
+mod bus;
+mod contention;
 mod layout;
 mod life;
 mod metrics;
@@ -7,9 +9,11 @@ mod pairs;
 mod sample;
 mod scenario;
 pub mod sharing_tree;
+mod stint;
 mod story;
 mod table;
 mod trace;
+mod work;
 mod world;
 
 use std::io::Write;

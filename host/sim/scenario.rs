@@ -92,6 +92,9 @@ struct Submission {
     attributes: toml::Table,
     /// Giving this is consent to sharing.
     gpu_util: Option<u8>,
+    best_cpus: Option<u32>,
+    mem_bw_gbs: Option<f64>,
+    bw_slowdown: Option<f64>,
     #[serde(default)]
     urgent: bool,
     #[serde(default)]
@@ -125,6 +128,9 @@ impl Submission {
             checkpoint: self.checkpoint,
             resume: self.resume,
             gpu_percent: self.gpu_util.map(f64::from),
+            best_cpus: self.best_cpus.map(f64::from),
+            memory_gbs: self.mem_bw_gbs,
+            slowdown: self.bw_slowdown,
             ..Truth::default()
         };
         TraceJob { id: self.job.clone(), submit, request: Arc::new(request), truth }

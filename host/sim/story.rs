@@ -6,7 +6,7 @@ use super::TraceJob;
 use super::world::World;
 use crate::engine::{Cluster, Effect, Refusal};
 use crate::model::{DEFAULT_TENANT, Job, JobId, Phase, Time};
-use crate::text::table;
+use crate::text::{count, table};
 
 pub struct Story {
     about: String,
@@ -50,8 +50,24 @@ impl Story {
             match effect {
                 Effect::Launch { job, warrant } => {
                     let place = place(world.engine.cluster(), &job);
+                    let cores = match job.status.cpus() {
+                        asked if asked == job.request.cpus => String::new(),
+                        other => format!(" with {}", count(other, "core")),
+                    };
+                    self.decisions.push((
+                        format!("start {} on {place}{cores}", name(job.id)),
+                        warrant.reason,
+                    ));
+                }
+                Effect::Resize { job, warrant } => {
+                    let cores = count(job.status.cpus(), "core");
                     self.decisions
-                        .push((format!("start {} on {place}", name(job.id)), warrant.reason));
+                        .push((format!("resize {} to {cores}", name(job.id)), warrant.reason))
+                }
+                Effect::Throttle { job, warrant } => {
+                    let limit = job.status.throttle;
+                    self.decisions
+                        .push((format!("set {} to {limit}", name(job.id)), warrant.reason))
                 }
                 Effect::Stop { job, mode, epoch_wait, warrant } => {
                     let when = epoch_wait.map_or("", |_| " after its epoch");

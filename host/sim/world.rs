@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
-use super::life::{SAMPLED_AFTER, Turn};
+use super::bus::Bus;
+use super::life::SAMPLED_AFTER;
+use super::work::Turn;
 use super::{Layout, Life, Options, TraceJob};
 use crate::engine::{Effect, Engine, HISTORY_KEPT, Learnt, Pause, Refusal};
-use crate::model::{Job, JobId, Outcome, PastJob, Profile, Span, StopMode, Time};
+use crate::model::{Job, JobId, NodeId, Outcome, PastJob, Profile, Span, StopMode, Time};
 
 /// From asking for a training to its result, however long it really takes.
 const TRAINING_TIME: Span = Span::from_secs(60);
@@ -20,7 +22,7 @@ const HORIZON: Time = Time(16_000_000_000_000_000);
 const MAX_RUNS: usize = 20_000;
 
 /// An entry that no longer matches its job is stale.
-type Timers = BinaryHeap<Reverse<(Time, JobId)>>;
+type Timers<Id = JobId> = BinaryHeap<Reverse<(Time, Id)>>;
 
 pub struct World<'a> {
     pub engine: Engine,
@@ -34,6 +36,10 @@ pub struct World<'a> {
     samples: Timers,
     /// Likewise for resumptions and reports of progress.
     news: Timers,
+    stints: Timers,
+    /// By node.
+    pub(super) buses: Vec<Option<Bus>>,
+    pub(super) bus_samples: Timers<NodeId>,
     training: Option<(Time, Learnt)>,
     effects: Vec<Effect>,
 }
@@ -48,6 +54,9 @@ impl<'a> World<'a> {
             turns: Timers::new(),
             samples: Timers::new(),
             news: Timers::new(),
+            stints: Timers::new(),
+            buses: layout.nodes.iter().map(Bus::of).collect(),
+            bus_samples: Timers::new(),
             training: None,
             effects: Vec::new(),
         }
@@ -82,7 +91,7 @@ impl<'a> World<'a> {
         &self.lives[id.0 as usize - 1]
     }
 
-    fn life_mut(&mut self, id: JobId) -> &mut Life<'a> {
+    pub(super) fn life_mut(&mut self, id: JobId) -> &mut Life<'a> {
         &mut self.lives[id.0 as usize - 1]
     }
 
@@ -156,6 +165,15 @@ impl<'a> World<'a> {
                 self.expect_news(id);
             }
         }
+        while let Some((at, id)) = pop_due(&mut self.stints, now) {
+            if self.life(id).stint_due() == Some(at) {
+                let cpus = self.engine.job(id).map_or(0, |job| job.status.cpus());
+                let stint = self.life_mut(id).read_stint(cpus);
+                self.engine.observe_load(id, |load| load.stint = stint);
+                self.stints.extend(self.life(id).stint_due().map(|due| Reverse((due, id))));
+            }
+        }
+        self.measure_memory(now);
     }
 
     fn profile(&self, id: JobId) -> Profile {
@@ -183,8 +201,15 @@ impl<'a> World<'a> {
             match effect {
                 Effect::Launch { job, .. } => {
                     self.life_mut(job.id).launch(now, job, costs);
+                    self.begin_stint(job);
                     self.rearrange(job, |occupants| occupants.push(job.id));
                 }
+                Effect::Resize { job, .. } => {
+                    self.begin_stint(job);
+                    self.expect_sample(job.id);
+                    self.contend(job);
+                }
+                Effect::Throttle { job, .. } => self.contend(job),
                 Effect::Stop { job, mode, .. } => {
                     self.life_mut(*job).stop(now, *mode, costs);
                     self.set_timer(*job);
@@ -219,7 +244,7 @@ impl<'a> World<'a> {
         }
     }
 
-    /// Changes who is on a job's GPUs, and with that the speed of all who are then on them.
+    /// Changes who is on a job's GPUs and nodes, and with that the speed of all who are then there.
     fn rearrange(&mut self, job: &Job, change: impl Fn(&mut Vec<JobId>)) {
         let mut partners = Vec::new();
         for gpu in job.gpu_ids() {
@@ -230,6 +255,16 @@ impl<'a> World<'a> {
         partners.sort_unstable();
         partners.dedup();
         partners.into_iter().chain([job.id]).for_each(|id| self.set_pace(id));
+        self.reseat(job, change);
+        self.contend(job);
+    }
+
+    fn begin_stint(&mut self, job: &Job) {
+        let (cluster, now) = (self.engine.cluster(), self.engine.now());
+        if job.status.allocation.iter().all(|slot| cluster.node(slot.node).cpus.is_some()) {
+            let due = self.life_mut(job.id).set_cores(now, job.status.cpus());
+            self.stints.extend(due.map(|due| Reverse((due, job.id))));
+        }
     }
 
     /// A job with several partners runs at the speed of its slowest pair.
@@ -246,7 +281,14 @@ impl<'a> World<'a> {
         let (shared_gpus, speed) =
             speeds.fold((0, 1.0), |(gpus, slowest), speed| (gpus + 1, speed.min(slowest)));
         let now = self.engine.now();
-        let sample = self.life_mut(id).set_company(now, shared_gpus, speed);
+        self.life_mut(id).set_company(now, shared_gpus, speed);
+        self.expect_sample(id);
+    }
+
+    /// Follows a change in a job's speed.
+    pub(super) fn expect_sample(&mut self, id: JobId) {
+        let now = self.engine.now();
+        let sample = self.life_mut(id).expect_sample(now);
         self.samples.extend(sample.map(|at| Reverse((at, id))));
         self.set_timer(id);
     }
@@ -261,7 +303,7 @@ impl<'a> World<'a> {
     }
 }
 
-fn pop_due(timers: &mut Timers, now: Time) -> Option<(Time, JobId)> {
+pub(super) fn pop_due<Id: Ord>(timers: &mut Timers<Id>, now: Time) -> Option<(Time, Id)> {
     timers.peek().filter(|Reverse((at, _))| *at <= now)?;
     timers.pop().map(|Reverse(timer)| timer)
 }

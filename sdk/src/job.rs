@@ -38,6 +38,11 @@ impl Job {
         !self.claim().is_empty()
     }
 
+    /// The cores of its allocation, on all its nodes.
+    pub fn cpus(&self) -> u32 {
+        self.status.allocation.iter().fold(0, |sum, slot| slot.cpus.saturating_add(sum))
+    }
+
     /// How long it has held GPUs, in all its runs.
     pub fn ran_for(&self, now: Time) -> Span {
         let present = if self.is_running() { now - self.status.since } else { Span(0) };
@@ -154,6 +159,11 @@ impl Attributes {
     /// None means unknown.
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+
+    /// Whether it is `true`, `yes` or `1`.
+    pub fn is_set(&self, key: &str) -> bool {
+        matches!(self.get(key), Some("true" | "yes" | "1"))
     }
 
     /// None unless it is a finite number above zero.

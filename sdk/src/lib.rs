@@ -31,6 +31,7 @@
 
 mod cluster;
 mod convert;
+mod embargo;
 mod job;
 mod occupancy;
 mod parameters;
@@ -41,21 +42,24 @@ pub mod records;
 mod round;
 pub mod serving;
 mod supposing;
+mod turns;
 mod units;
 
 #[doc(hidden)]
 pub mod guest;
 
 pub use cluster::{Cluster, Gpu, Node, Rules, Scope, Tenant};
+pub use embargo::Embargo;
 pub use guest::wit::cluster::{Capabilities, Outcome, Phase, StopMode, Throttle};
 pub use guest::wit::decisions::Violation;
 pub use guest::wit::logging::{Level, log};
 pub use job::{Allocation, Attributes, Job, Request, Slot, Status};
 pub use parameters::{Description, ParameterValue, Settings};
-pub use placement::NoRoom;
+pub use placement::{NoRoom, Offer};
 pub use plan::{Action, Explanation, Plan, Rejection};
 pub use queue::{Onward, Queue};
 pub use round::Round;
+pub use turns::{Holding, Turn, Turns};
 pub use units::{GpuId, JobId, Mib, NodeId, ScopeId, Span, Time};
 
 /// A job policy.

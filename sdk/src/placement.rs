@@ -30,14 +30,19 @@ impl NoRoom {
     }
 }
 
-/// What one node has for one job.
-#[derive(Clone, Copy)]
-struct Offer {
-    node: NodeId,
-    ready_gpus: u32,
-    free_gpus: u32,
-    all_cpus: u32,
-    free_cpus: u32,
+/// What one node has for one job. Where cores are no constraint, there are `u32::MAX`.
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    /// The node.
+    pub node: NodeId,
+    /// Those of the kind and size that the job needs.
+    pub ready_gpus: u32,
+    /// Those of them that no job claims, or is proposed to.
+    pub free_gpus: u32,
+    /// Taken or not.
+    pub all_cpus: u32,
+    /// Those that no job claims, or is proposed to.
+    pub free_cpus: u32,
 }
 
 pub(crate) struct Placement<'a> {
@@ -178,7 +183,7 @@ impl<'a> Placement<'a> {
     }
 
     #[inline(always)]
-    fn offer(&self, node: NodeId) -> Offer {
+    pub fn offer(&self, node: NodeId) -> Offer {
         let used = &self.occupancy.nodes[node.index()];
         let all_cpus = self.cluster.nodes[node.index()].cpus;
         let any_gpu_will_do =
@@ -202,7 +207,7 @@ impl<'a> Placement<'a> {
         (self.usable_gpus(node).count() as u32, free.count() as u32)
     }
 
-    fn slot(&self, node: NodeId, gpus: u32, cpus: u32) -> Slot {
+    pub fn slot(&self, node: NodeId, gpus: u32, cpus: u32) -> Slot {
         let free = self.usable_gpus(node).filter(|&gpu| self.is_unclaimed(gpu));
         Slot { node, gpus: free.take(gpus as usize).map(|gpu| gpu.index).collect(), cpus }
     }

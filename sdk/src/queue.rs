@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use crate::{Cluster, Explanation, Job, JobId, NoRoom, NodeId, Plan, Round, ScopeId};
 
 /// How far a strict walk looks behind blocked jobs, for one that can use the nodes they cannot.
-const LOOK_PAST: usize = 100;
-const BEHIND: &str = "queued behind other jobs";
+pub(crate) const LOOK_PAST: usize = 100;
+pub(crate) const BEHIND: &str = "queued behind other jobs";
 
 /// The waiting jobs, lowest key first, ties in arrival order.
 ///

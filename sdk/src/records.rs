@@ -3,7 +3,7 @@
 pub use crate::guest::wit::records::Usage;
 
 use crate::guest::wit::records as host;
-use crate::{JobId, Mib, Outcome, Request, Span, Time};
+use crate::{JobId, Mib, NodeId, Outcome, Request, Span, Time};
 
 /// What was measured of a job. A missing figure is unknown, not zero.
 #[derive(Clone, Debug, Default)]
@@ -60,6 +60,26 @@ pub struct Progress {
     pub epoch_time: Option<Span>,
 }
 
+/// What a running job does with the cores it has now. A missing figure is unknown, not zero.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    /// Only for a job that holds cores.
+    pub stint: Option<Stint>,
+    /// GB/s to and from host memory at the last sample, on all its nodes.
+    pub memory_traffic: Option<f64>,
+}
+
+/// A job's GPU utilisation since its start or its last resize, without the warm-up.
+#[derive(Clone, Copy, Debug)]
+pub struct Stint {
+    /// The cores that it held meanwhile, on all its nodes.
+    pub cpus: u32,
+    /// The mean, in percent.
+    pub gpu_utilization: f64,
+    /// How much time that covers.
+    pub sampled_for: Span,
+}
+
 /// A job that has ended.
 #[derive(Clone, Debug)]
 pub struct PastJob {
@@ -98,6 +118,22 @@ pub fn tenant_usage(tenant: &str, since: Time) -> Option<Usage> {
 /// None until the job has been sampled.
 pub fn profile(job: JobId) -> Option<Profile> {
     host::profile(job.0).map(Into::into)
+}
+
+/// All is unknown of a job that is not running.
+pub fn load(job: JobId) -> Load {
+    let host::CurrentLoad { stint, memory_traffic } = host::load(job.0);
+    let stint = stint.map(|host::Stint { cpus, gpu_utilization, sampled_for }| Stint {
+        cpus,
+        gpu_utilization,
+        sampled_for: Span(sampled_for),
+    });
+    Load { stint, memory_traffic }
+}
+
+/// GB/s to and from a node's memory at the last sample, whoever caused it.
+pub fn memory_traffic(node: NodeId) -> Option<f64> {
+    host::memory_traffic(node.0)
 }
 
 /// The ended jobs from sequence number `first` on, oldest first, fetched as they are needed.

@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::occupancy::{Direction, Occupancy};
 use crate::placement::Placement;
 use crate::{
-    Action, Allocation, Cluster, Job, JobId, NoRoom, NodeId, Plan, Rejection, ScopeId, Time,
+    Action, Allocation, Cluster, Job, JobId, NoRoom, NodeId, Offer, Plan, Rejection, ScopeId, Slot,
+    Time,
 };
 
 /// The reason that the host holds for each waiting job.
@@ -142,6 +143,22 @@ impl<'a> Round<'a> {
             true => Cow::Borrowed(nodes),
             false => nodes.iter().copied().filter(|&node| placement.could_use(node)).collect(),
         }
+    }
+
+    /// What a node has for a job, for a policy that chooses nodes or cores itself.
+    #[inline]
+    pub fn offer(&self, job: &Job, node: NodeId) -> Offer {
+        Placement::new(self.cluster, self.occupancy, job).offer(node)
+    }
+
+    /// A job's GPUs with any number of cores, on a node whose [`offer`](Self::offer) suffices.
+    pub fn slot(&self, job: &Job, node: NodeId, cpus: u32) -> Slot {
+        Placement::new(self.cluster, self.occupancy, job).slot(node, job.request.gpus, cpus)
+    }
+
+    /// Whether starting a job would put its user or tenant over a limit.
+    pub fn is_over_limit(&self, job: &Job) -> bool {
+        self.occupancy.over_limit(self.cluster, job)
     }
 
     /// The GPUs of a running job, if the host would let a waiting one join it there.

@@ -40,6 +40,8 @@ fn a_new_file_only_becomes_available_and_a_changed_active_one_is_swapped_in() {
             ("lucid", false, false),
             ("astraea", false, false),
             ("pickyman", false, false),
+            ("drf", false, false),
+            ("colocation", false, false),
             ("broken", false, true),
             ("mine", false, false)
         ]

@@ -92,6 +92,10 @@ pub struct Truth {
     /// The benchmark that it runs, as [`benchmark_key`](super::pairs::benchmark_key) spells it.
     pub benchmark: Option<String>,
     pub best_cpus: Option<f64>,
+    /// Its traffic to and from host memory at full speed.
+    pub memory_gbs: Option<f64>,
+    /// How many times as long it takes where memory bandwidth is used up.
+    pub slowdown: Option<f64>,
 }
 
 #[derive(Debug, Default)]

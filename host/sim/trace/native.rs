@@ -14,7 +14,7 @@ use crate::sim::table::{Column, Row, Table, normalise};
 use crate::text::{closest, suggest};
 
 pub const REQUIRED: [&str; 4] = ["job_id", "submit_s", "duration_s", "gpus"];
-const OPTIONAL: [&str; 16] = [
+const OPTIONAL: [&str; 18] = [
     "tenant",
     "user",
     "name",
@@ -31,8 +31,9 @@ const OPTIONAL: [&str; 16] = [
     "gpu_util",
     "best_cpus",
     "time_limit_s",
+    "mem_bw_gbs",
+    "bw_slowdown",
 ];
-const NOT_MODELLED: [&str; 2] = ["mem_bw_gbs", "bw_slowdown"];
 const MEMORY_USE: [&str; 2] = ["gmem_util", "gmem"];
 const BENCHMARK: [&str; 4] = ["model", "dataset", "batchsize", "amp"];
 /// What another system's log may have in place of a duration.
@@ -150,9 +151,6 @@ fn warnings(table: &Table) -> Vec<String> {
         !name.is_empty() && !name.starts_with("attr.") && !names().any(|known| known == name)
     });
     let warn = |name| match closest(name, OPTIONAL) {
-        _ if NOT_MODELLED.contains(&name) => {
-            format!("column `{name}` is ignored: memory bandwidth is not simulated")
-        }
         Some(meant) => format!("column `{name}` is ignored; did you mean `{meant}`?"),
         None => format!("column `{name}` is ignored; name it `attr.{name}` to show it to policies"),
     };
@@ -203,6 +201,8 @@ impl Details {
             util,
             best_cpus,
             limit,
+            memory_traffic,
+            slowdown,
         ] = self.optional;
         let truth = Truth {
             duration: Span::ZERO,
@@ -214,6 +214,8 @@ impl Details {
             gpu_memory: row.amount(self.memory_use[1])?.map(|mib| Mib(mib.ceil() as u64)),
             benchmark: benchmark_key(self.benchmark.map(|column| row.text(column))),
             best_cpus: row.amount(best_cpus)?,
+            memory_gbs: row.amount(memory_traffic)?,
+            slowdown: row.amount(slowdown)?,
         };
         let interrupt = row.parse(interrupt, "never, restart, checkpoint or freeze", |cell| {
             cell.to_lowercase().parse().ok()

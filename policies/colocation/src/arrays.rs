@@ -1,0 +1,118 @@
+//! The multi-array scheduler: three queues, in each of which the tenant that holds least goes first.
+
+use hotberth_sdk::{Action, Embargo, Holding, Job, NoRoom, Round, Turn, Turns};
+
+use crate::allocator::Allocator;
+use crate::config::Config;
+use crate::placement::{self, Choice};
+use crate::site::Site;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Array {
+    Cpu,
+    Small,
+    Large,
+}
+
+impl Array {
+    /// Without arrays, all jobs are in the one for small jobs.
+    pub fn of(config: &Config, job: &Job) -> Self {
+        match job.request.gpus {
+            0 if config.arrays => Self::Cpu,
+            gpus if config.arrays && gpus >= config.large => Self::Large,
+            _ => Self::Small,
+        }
+    }
+}
+
+/// Indexed by [`Array`].
+#[derive(Default)]
+pub struct Arrays([Turns; 3]);
+
+/// What waiting GPU jobs keep from the arrays that come after theirs.
+#[derive(Default)]
+struct Claims {
+    nodes: Embargo,
+    /// Where they lack only cores, which CPU jobs may then not borrow, and at last not take at all.
+    loans: Embargo,
+    cores: Embargo,
+}
+
+impl Arrays {
+    pub fn turns(&self, array: Array) -> &Turns {
+        &self.0[array as usize]
+    }
+
+    pub fn run(&mut self, round: &mut Round, site: &mut Site, allocator: &Allocator) {
+        for array in [Array::Cpu, Array::Small, Array::Large] {
+            self.0[array as usize].update(round, |job| Array::of(&site.config, job) == array);
+        }
+        let [large, small] =
+            [Array::Large, Array::Small].map(|array| self.turns(array).total().gpus);
+        site.pools.count_demand(round.now(), large, small);
+
+        let (mut claims, mut order) = (Claims::default(), [Array::Large, Array::Small]);
+        order.sort_by_key(|&array| self.turns(array).oldest());
+        for array in order {
+            let (mut embargo, is_fair) = (claims.nodes.clone(), site.config.arrays);
+            let share = |held: Holding| if is_fair { held.gpus as f64 } else { 0.0 };
+            self.0[array as usize].walk(round, share, |round, job| {
+                let choice = match job.request.gpus {
+                    0 => placement::for_cpu_job(round, site, job, &embargo, &claims.loans),
+                    _ => {
+                        let cores = allocator.first_cores(&site.config, job);
+                        placement::for_training(round, site, job, cores, &embargo)
+                    }
+                };
+                if matches!(choice, Err(NoRoom::Busy)) {
+                    claims.add(round, site, job, array);
+                }
+                follow(round, site, job, choice, &mut embargo)
+            });
+        }
+        let Claims { loans, cores: mut embargo, .. } = claims;
+        self.0[Array::Cpu as usize].walk(
+            round,
+            |held| held.cpus as f64,
+            |round, job| {
+                let choice = placement::for_cpu_job(round, site, job, &embargo, &loans);
+                follow(round, site, job, choice, &mut embargo)
+            },
+        );
+    }
+}
+
+impl Claims {
+    fn add(&mut self, round: &Round, site: &Site, job: &Job, array: Array) {
+        let is_overdue = round.now() - job.status.since >= site.config.patience;
+        for &node in round.usable_nodes(job).iter() {
+            if is_overdue || site.pools.is_for_large_jobs(node) == (array == Array::Large) {
+                self.nodes.close(node);
+            }
+            let offer = round.offer(job, node);
+            if offer.free_gpus >= job.request.gpus.min(offer.ready_gpus) {
+                self.loans.close(node);
+                if is_overdue {
+                    self.cores.close(node);
+                }
+            }
+        }
+    }
+}
+
+fn follow(
+    round: &mut Round,
+    site: &mut Site,
+    job: &Job,
+    choice: Result<Choice, NoRoom>,
+    embargo: &mut Embargo,
+) -> Turn {
+    match choice {
+        Ok(Choice { allocation, leaving, reason }) => {
+            let cores = allocation.iter().fold(0, |sum, slot| slot.cpus.saturating_add(sum));
+            site.propose(round, &leaving, Action::Start(job.id, allocation, None), reason);
+            Turn::Started(cores)
+        }
+        Err(no_room) => embargo.wait(round, job, no_room),
+    }
+}

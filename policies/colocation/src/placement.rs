@@ -1,0 +1,167 @@
+//! Where a job goes: in its array's own pool if it can, else on a loan, else in a borrower's place.
+
+use std::cmp::Reverse;
+
+use hotberth_sdk::{Allocation, Capabilities, Embargo, Job, NoRoom, NodeId, Round, Slot};
+
+use crate::arrays::Array;
+use crate::site::{Site, can, is_distributed};
+
+const IN_TURN: &str = "next in its array";
+const RECLAIMS: &str = "a GPU job takes back what was borrowed";
+
+pub struct Choice<'a> {
+    pub allocation: Allocation,
+    /// Must be stopped first.
+    pub leaving: Vec<&'a Job>,
+    pub reason: &'static str,
+}
+
+impl Choice<'_> {
+    fn free(allocation: Allocation, reason: &'static str) -> Self {
+        Self { allocation, leaving: Vec::new(), reason }
+    }
+}
+
+/// GPU jobs are packed, so that whole nodes stay free. `cores` replaces what the job asked for.
+pub fn for_training<'a>(
+    round: &mut Round<'a>,
+    site: &Site,
+    job: &Job,
+    cores: Option<u32>,
+    embargo: &Embargo,
+) -> Result<Choice<'a>, NoRoom> {
+    if round.is_over_limit(job) {
+        return Err(NoRoom::OverLimit);
+    }
+    if job.status.frozen_on.is_some() {
+        return as_asked(round, site, job, embargo);
+    }
+    let (cluster, gpus) = (round.cluster(), job.request.gpus);
+    let is_large = Array::of(&site.config, job) == Array::Large;
+    let (mut fits_one_node, mut best, mut crowded) = (false, None, Vec::new());
+    for &node in &cluster.scope(job).nodes {
+        let offer = round.offer(job, node);
+        let cores = cores.filter(|_| can(cluster, node, Capabilities::RESIZE));
+        let cores = cores.map_or(job.request.cpus, |cores| cores.min(offer.all_cpus).max(1));
+        if offer.ready_gpus < gpus || offer.all_cpus < cores {
+            continue;
+        }
+        fits_one_node = true;
+        let is_foreign = site.pools.is_for_large_jobs(node) != is_large;
+        if !embargo.is_open(node) || (is_foreign && !is_large && !may_borrow(job)) {
+            continue;
+        }
+        if offer.free_gpus >= gpus && offer.free_cpus >= cores {
+            let rank = (is_foreign, offer.free_gpus, Reverse(offer.free_cpus), node, cores);
+            best = Some(best.map_or(rank, |best| rank.min(best)));
+        } else if offer.free_gpus >= gpus || (is_large && !is_foreign) {
+            crowded.push((node, cores));
+        }
+    }
+    if let Some((is_foreign, _, _, node, cores)) = best {
+        let reason =
+            if is_foreign && !is_large { "it borrows a node of the large jobs" } else { IN_TURN };
+        return Ok(Choice::free(vec![round.slot(job, node, cores)], reason));
+    }
+    if !fits_one_node {
+        return as_asked(round, site, job, embargo);
+    }
+    let cleared =
+        crowded.into_iter().filter_map(|(node, cores)| clear(round, site, job, node, cores));
+    let (leaving, slot) = cleared.min_by_key(|(leaving, _)| leaving.len()).ok_or(NoRoom::Busy)?;
+    Ok(Choice { allocation: vec![slot], leaving, reason: RECLAIMS })
+}
+
+/// The borrowers that must leave a node for a job to fit there, if that is enough.
+fn clear<'a>(
+    round: &mut Round<'a>,
+    site: &Site,
+    job: &Job,
+    node: NodeId,
+    cores: u32,
+) -> Option<(Vec<&'a Job>, Slot)> {
+    let (mut leaving, mut offer) = (Vec::new(), round.offer(job, node));
+    if offer.free_gpus < job.request.gpus {
+        let is_small = |other: &Job| Array::of(&site.config, other) == Array::Small;
+        let mut guests = site.evictable(round, node, is_small).into_iter();
+        while offer.free_gpus < job.request.gpus {
+            leaving.push(guests.next()?);
+            offer = round.without(&leaving, |round| round.offer(job, node));
+        }
+    }
+    leaving.extend(site.reclaim(round, node, cores.saturating_sub(offer.free_cpus))?);
+    let slot = round.without(&leaving, |round| round.slot(job, node, cores));
+    Some((leaving, slot))
+}
+
+/// For a GPU job that is frozen, or that no one node can hold.
+fn as_asked<'a>(
+    round: &mut Round<'a>,
+    site: &Site,
+    job: &Job,
+    embargo: &Embargo,
+) -> Result<Choice<'a>, NoRoom> {
+    match round.place_on(job, |node| embargo.is_open(node)) {
+        Err(NoRoom::Busy) => {}
+        placed => return placed.map(|allocation| Choice::free(allocation, IN_TURN)),
+    }
+    let nodes = round.cluster().scope(job).nodes.iter();
+    let mut borrowers: Vec<_> = nodes.flat_map(|&node| site.borrowers(round, node)).collect();
+    borrowers.sort_unstable_by_key(|other| Reverse((other.status.since, other.id)));
+    borrowers.dedup_by_key(|other| other.id);
+    let room = round.make_room(job, borrowers.into_iter());
+    let (leaving, allocation) = room
+        .filter(|(_, allocation)| allocation.iter().all(|slot| embargo.is_open(slot.node)))
+        .ok_or(NoRoom::Busy)?;
+    Ok(Choice { allocation, leaving, reason: RECLAIMS })
+}
+
+/// CPU jobs keep away from training where they can. `loans` says where they may borrow.
+pub fn for_cpu_job<'a>(
+    round: &Round<'a>,
+    site: &Site,
+    job: &Job,
+    embargo: &Embargo,
+    loans: &Embargo,
+) -> Result<Choice<'a>, NoRoom> {
+    let (cluster, asked) = (round.cluster(), job.request.cpus);
+    let nodes = || cluster.scope(job).nodes.iter().copied();
+    let can_resize = |node| can(cluster, node, Capabilities::RESIZE);
+    let most_on = |node| match may_borrow(job) {
+        true => round.offer(job, node).all_cpus,
+        false => site.pools.cpu_job_cores(node),
+    };
+    let cores = if nodes().any(|node| most_on(node) >= asked) {
+        Some(asked)
+    } else {
+        let largest = nodes().filter(|&node| can_resize(node)).map(most_on).max();
+        largest.filter(|&cores| cores > 0 && !(is_distributed(job) && may_borrow(job)))
+    };
+    let Some(cores) = cores.filter(|_| site.config.arrays) else {
+        let allocation = round.place_on(job, |node| embargo.is_open(node))?;
+        return Ok(Choice::free(allocation, IN_TURN));
+    };
+
+    let ranks = nodes().filter_map(|node| {
+        let (free, borrows) =
+            (round.offer(job, node).free_cpus, site.unborrowed_room(node) < cores);
+        let fits = free >= cores
+            && (cores == 0 || embargo.is_open(node))
+            && (cores == asked || can_resize(node))
+            && (!borrows || (may_borrow(job) && loans.is_open(node)));
+        fits.then(|| (borrows, site.residents.tally(node).trainers, free, node))
+    });
+    let (borrows, .., node) = ranks.min().ok_or(NoRoom::Busy)?;
+    let reason = match borrows {
+        _ if cores < asked => "no node has as many cores for it as it asked for",
+        true => "it borrows cores that GPU jobs are not using",
+        false => IN_TURN,
+    };
+    Ok(Choice::free(vec![round.slot(job, node, cores)], reason))
+}
+
+/// A loan can be called in only by stopping the job.
+fn may_borrow(job: &Job) -> bool {
+    job.request.interrupt.is_some()
+}

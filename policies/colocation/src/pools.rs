@@ -1,0 +1,87 @@
+//! What belongs to each array: some cores of every node to CPU jobs, and some nodes to large jobs.
+
+use std::collections::BTreeMap;
+
+use hotberth_sdk::{Capabilities, Cluster, Node, NodeId, Span, Time};
+
+use crate::config::Config;
+
+/// The time constant of the recent demand.
+const MEMORY: Span = Span::from_secs(24 * 3_600);
+
+#[derive(Default)]
+pub struct Pools {
+    nodes: Vec<Place>,
+    /// GPUs that large jobs and all jobs have held since `counted`.
+    held: (f64, f64),
+    /// Their recent GPU-seconds.
+    used: (f64, f64),
+    counted: Time,
+    large_share: f64,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    cpu_job_cores: u32,
+    /// How many nodes are like this one, and how many of those come after it.
+    peers: u32,
+    later_peers: u32,
+}
+
+impl Pools {
+    pub fn lay_out(&mut self, config: &Config, cluster: &Cluster) {
+        let place =
+            |node| Place { cpu_job_cores: cpu_job_cores(config, node), peers: 0, later_peers: 0 };
+        self.nodes = cluster.nodes().iter().map(place).collect();
+        let mut kinds = BTreeMap::<_, Vec<NodeId>>::new();
+        let can_hold_large = |node: &&Node| config.arrays && ready_gpus(node) >= config.large;
+        for node in cluster.nodes().iter().filter(can_hold_large) {
+            let gpus = node.gpus.iter().map(|gpu| (gpu.ready, gpu.memory, &gpu.model));
+            let kind = (node.cpus, &node.reserved_for, gpus.collect::<Vec<_>>());
+            kinds.entry(kind).or_default().push(node.id);
+        }
+        for kind in kinds.values() {
+            for (node, later_peers) in kind.iter().rev().zip(0..) {
+                let place = &mut self.nodes[node.index()];
+                (place.peers, place.later_peers) = (kind.len() as u32, later_peers);
+            }
+        }
+    }
+
+    /// Takes the GPUs that large jobs and small jobs hold from now on.
+    pub fn count_demand(&mut self, now: Time, large: u64, small: u64) {
+        let seconds = (now - std::mem::replace(&mut self.counted, now)).as_secs_f64();
+        let kept = (1.0 + seconds / MEMORY.as_secs_f64()).recip();
+        let aged = |used: f64, held: f64| (used + held * seconds) * kept;
+        self.used = (aged(self.used.0, self.held.0), aged(self.used.1, self.held.1));
+        self.held = (large as f64, (large + small) as f64);
+        self.large_share = if self.used.1 > 0.0 { self.used.0 / self.used.1 } else { 0.0 };
+    }
+
+    /// What CPU jobs can hold without borrowing.
+    pub fn cpu_job_cores(&self, node: NodeId) -> u32 {
+        self.nodes[node.index()].cpu_job_cores
+    }
+
+    /// Small jobs keep a node of every kind, since some of them may not borrow.
+    pub fn is_for_large_jobs(&self, node: NodeId) -> bool {
+        let Place { peers, later_peers, .. } = self.nodes[node.index()];
+        later_peers + 1 < peers
+            && f64::from(later_peers) + 0.5 <= self.large_share * f64::from(peers)
+    }
+}
+
+/// A job that may not borrow must be able to run all the same. So the reserve is half the cores at
+/// most, and there is none where such a job could not be cut down to the rest.
+fn cpu_job_cores(config: &Config, node: &Node) -> u32 {
+    match node.cpus {
+        Some(all) if config.arrays && node.capabilities.contains(Capabilities::RESIZE) => {
+            all - config.reserve.saturating_mul(ready_gpus(node)).min(all / 2)
+        }
+        all => all.unwrap_or(u32::MAX),
+    }
+}
+
+fn ready_gpus(node: &Node) -> u32 {
+    node.gpus.iter().filter(|gpu| gpu.ready).count() as u32
+}

@@ -1,0 +1,42 @@
+//! Keeps later jobs off the nodes for which an earlier one waits, so that a large job is not starved.
+
+use crate::queue::BEHIND;
+use crate::{Job, NoRoom, NodeId, Round, Turn};
+
+/// The nodes that are closed for the rest of a round.
+#[derive(Clone, Debug, Default)]
+pub struct Embargo(Vec<bool>);
+
+impl Embargo {
+    /// Whether later jobs may use the node.
+    #[inline]
+    pub fn is_open(&self, node: NodeId) -> bool {
+        self.0.get(node.index()) != Some(&true)
+    }
+
+    /// Keeps later jobs off a node.
+    pub fn close(&mut self, node: NodeId) {
+        if self.0.len() <= node.index() {
+            self.0.resize(node.index() + 1, false);
+        }
+        self.0[node.index()] = true;
+    }
+
+    /// Says why a job waits and, if the end of other jobs will make room for it, closes the nodes that
+    /// it could use.
+    pub fn wait(&mut self, round: &mut Round, job: &Job, no_room: NoRoom) -> Turn {
+        if no_room != NoRoom::Busy {
+            round.note(job.id, no_room.reason());
+            return Turn::Passed;
+        }
+        let usable = round.usable_nodes(job);
+        let is_first = usable.iter().any(|&node| self.is_open(node));
+        round.note(job.id, if is_first { no_room.reason() } else { BEHIND });
+        usable.iter().for_each(|&node| self.close(node));
+        // Smaller GPUs may do for a later job.
+        let cluster = round.cluster();
+        let has_gpus = |node: &&NodeId| !cluster.nodes()[node.index()].gpus.is_empty();
+        let mut others = cluster.scope(job).nodes.iter().filter(has_gpus);
+        if others.any(|&node| self.is_open(node)) { Turn::Passed } else { Turn::Blocked }
+    }
+}

@@ -1,0 +1,178 @@
+//! Waiting jobs whose tenants take turns, the one that holds least first.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::ops::Bound;
+
+use crate::queue::{BEHIND, LOOK_PAST};
+use crate::{Cluster, Job, JobId, Round, ScopeId};
+
+/// What a tenant's running and reserved jobs hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holding {
+    /// A shared GPU counts for both jobs.
+    pub gpus: u64,
+    /// Cores.
+    pub cpus: u64,
+}
+
+/// What came of a job's turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Turn {
+    /// Its start is proposed, with this many cores.
+    Started(u32),
+    /// It waits, and its tenant's next job gets a turn.
+    Passed,
+    /// It waits, and so do its tenant's later jobs of the same scope.
+    Blocked,
+}
+
+/// Each tenant's waiting jobs in arrival order, and what its other jobs hold.
+///
+/// A round costs as much as what changed in it, plus a turn for each tenant with jobs waiting.
+#[derive(Debug, Default)]
+pub struct Turns {
+    accounts: Vec<Account>,
+    /// Positions in `accounts`.
+    tenants: BTreeMap<String, usize>,
+    lines: BTreeMap<LineId, BTreeSet<JobId>>,
+    entries: BTreeMap<JobId, (LineId, Holding)>,
+    /// Waiting jobs whose reason may be out of date.
+    unsettled: Vec<JobId>,
+}
+
+/// An account and a scope.
+type LineId = (usize, ScopeId);
+
+#[derive(Debug)]
+struct Account {
+    tenant: String,
+    holding: Holding,
+}
+
+impl Turns {
+    /// Follows the round's changes to the jobs for which `belongs` is true. Call it in every round.
+    pub fn update(&mut self, round: &Round, belongs: impl Fn(&Job) -> bool) {
+        for &id in round.changed_jobs() {
+            self.forget(id);
+            if let Some(job) = round.cluster().job(id).filter(|job| belongs(job)) {
+                self.enter(job);
+            }
+        }
+    }
+
+    fn forget(&mut self, id: JobId) {
+        let Some((line, held)) = self.entries.remove(&id) else { return };
+        let holding = &mut self.accounts[line.0].holding;
+        (holding.gpus, holding.cpus) = (holding.gpus - held.gpus, holding.cpus - held.cpus);
+        if self.lines.get_mut(&line).is_some_and(|jobs| jobs.remove(&id) && jobs.is_empty()) {
+            self.lines.remove(&line);
+        }
+    }
+
+    fn enter(&mut self, job: &Job) {
+        let tenant = &job.request.tenant;
+        let account = self.tenants.get(tenant).copied().unwrap_or_else(|| {
+            self.tenants.insert(tenant.clone(), self.accounts.len());
+            self.accounts.push(Account { tenant: tenant.clone(), holding: Holding::default() });
+            self.accounts.len() - 1
+        });
+        let (line, mut held) = ((account, job.scope), Holding::default());
+        if job.is_waiting() {
+            self.lines.entry(line).or_default().insert(job.id);
+            self.unsettled.push(job.id);
+        } else if job.holds_resources() {
+            held.add(job, job.cpus());
+            self.accounts[account].holding.add(job, job.cpus());
+        }
+        self.entries.insert(job.id, (line, held));
+    }
+
+    /// The waiting job that arrived first.
+    pub fn oldest(&self) -> Option<JobId> {
+        self.lines.values().filter_map(|jobs| jobs.first().copied()).min()
+    }
+
+    /// What a tenant's jobs hold, of those that belong here.
+    pub fn holding(&self, tenant: &str) -> Holding {
+        self.tenants.get(tenant).map(|&account| self.accounts[account].holding).unwrap_or_default()
+    }
+
+    /// What all jobs hold, of those that belong here.
+    pub fn total(&self) -> Holding {
+        self.accounts.iter().fold(Holding::default(), |sum, Account { holding, .. }| Holding {
+            gpus: sum.gpus + holding.gpus,
+            cpus: sum.cpus + holding.cpus,
+        })
+    }
+
+    /// How many of its own tenant's jobs wait ahead of a job; none unless it waits here.
+    pub fn ahead_of(&self, job: JobId) -> Option<usize> {
+        let jobs = self.lines.get(&self.entries.get(&job)?.0)?;
+        jobs.contains(&job).then(|| jobs.range(..job).count())
+    }
+
+    /// Gives turns to the tenant with the lowest `share` for its weight, ties going to the older job.
+    ///
+    /// `visit` should start each job or say why it waits. The jobs it does not reach are said to be
+    /// queued behind others.
+    pub fn walk<'a>(
+        &mut self,
+        round: &mut Round<'a>,
+        share: impl Fn(Holding) -> f64,
+        mut visit: impl FnMut(&mut Round<'a>, &'a Job) -> Turn,
+    ) {
+        if self.lines.is_empty() {
+            return self.unsettled.clear();
+        }
+        let cluster = round.cluster();
+        let mut grown: BTreeMap<usize, Holding> = BTreeMap::new();
+        let rank = |grown: &BTreeMap<usize, Holding>, account: usize| {
+            let Account { tenant, holding } = &self.accounts[account];
+            rank(cluster, tenant, share(*grown.get(&account).unwrap_or(holding)))
+        };
+        let heads = self.lines.iter().filter_map(|(&line, jobs)| {
+            Some(Reverse((rank(&grown, line.0), *jobs.first()?, line, 0)))
+        });
+        let (mut heads, mut visited) = (heads.collect::<BinaryHeap<_>>(), Vec::new());
+        while let Some(Reverse((ranked, id, line, mut passed))) = heads.pop() {
+            let Some(job) = cluster.job(id) else { continue };
+            // A job of another of the tenant's scopes has started since.
+            if ranked != rank(&grown, line.0) {
+                heads.push(Reverse((rank(&grown, line.0), id, line, passed)));
+                continue;
+            }
+            visited.push(id);
+            match visit(round, job) {
+                Turn::Started(cpus) => {
+                    grown.entry(line.0).or_insert(self.accounts[line.0].holding).add(job, cpus)
+                }
+                Turn::Passed if passed < LOOK_PAST => passed += 1,
+                Turn::Passed | Turn::Blocked => continue,
+            }
+            let next = self.lines[&line].range((Bound::Excluded(id), Bound::Unbounded)).next();
+            heads.extend(next.map(|&next| Reverse((rank(&grown, line.0), next, line, passed))));
+        }
+
+        visited.sort_unstable();
+        for id in std::mem::replace(&mut self.unsettled, visited) {
+            if self.unsettled.binary_search(&id).is_err()
+                && cluster.job(id).is_some_and(Job::is_waiting)
+            {
+                round.note(id, BEHIND);
+            }
+        }
+    }
+}
+
+impl Holding {
+    fn add(&mut self, job: &Job, cpus: u32) {
+        self.gpus += u64::from(job.request.gpus);
+        self.cpus += u64::from(cpus);
+    }
+}
+
+/// Numbers that are not negative are in the same order as their bits.
+fn rank(cluster: &Cluster, tenant: &str, share: f64) -> u64 {
+    (share / cluster.tenant(tenant).map_or(1.0, |tenant| tenant.weight)).max(0.0).to_bits()
+}
