@@ -80,13 +80,14 @@ impl Files {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Wish {
     Stop(StopMode),
     CheckpointAfterEpoch(Span),
     Cancel,
     /// Does nothing to a job that is not frozen.
     Thaw,
+    Pin(Vec<usize>),
 }
 
 #[derive(Debug)]
@@ -228,6 +229,7 @@ impl Attempt {
     /// The order for a wish, if it is safe to give.
     async fn prepare(&self, session: &mut Session, wish: Wish) -> Option<Order> {
         match (wish, session.frozen) {
+            (Wish::Pin(cores), _) => return Some(Order::Pin(cores)),
             (Wish::Cancel, _) => return Some(Order::Cancel),
             (Wish::Stop(StopMode::Restart), _) => return Some(Order::Restart),
             (Wish::Stop(StopMode::Checkpoint), _) => return Some(Order::Checkpoint),

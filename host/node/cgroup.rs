@@ -1,10 +1,11 @@
 //! A cgroup (version 2) for each job, where the daemon may make them.
 //!
 //! The supervisor adopts a job's orphans in any case. A cgroup adds that they can be killed at one
-//! stroke, and even after the supervisor itself was killed.
+//! stroke, and even after the supervisor itself was killed, and with a cpuset that they cannot leave
+//! their cores.
 
 use std::fs::{self, File, OpenOptions};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
@@ -38,6 +39,24 @@ impl Cgroup {
     pub fn create(&self) -> io::Result<File> {
         fs::create_dir_all(&self.0)?;
         OpenOptions::new().write(true).open(self.0.join("cgroup.procs"))
+    }
+
+    /// Whether its children have cpusets, which are switched on if they can be.
+    pub fn offer_cpusets(&self) -> bool {
+        let read = |file| fs::read_to_string(self.0.join(file));
+        let lists = |file| read(file).is_ok_and(|names| names.split_whitespace().any(|name| name == "cpuset"));
+        // With processes of its own it would become a thread root, whose children can hold none.
+        let is_empty = || read("cgroup.procs").is_ok_and(|members| members.is_empty());
+        lists("cgroup.subtree_control")
+            || (lists("cgroup.controllers")
+                && is_empty()
+                && fs::write(self.0.join("cgroup.subtree_control"), "+cpuset").is_ok())
+    }
+
+    /// Keeps its processes on these cores, whatever they ask for. Does nothing without a cpuset.
+    pub fn confine(&self, cores: &[usize]) {
+        let cpuset = OpenOptions::new().write(true).truncate(true).open(self.0.join("cpuset.cpus"));
+        _ = cpuset.and_then(|mut file| file.write_all(super::cores::list(cores).as_bytes()));
     }
 
     /// Does nothing on kernels before 5.14.

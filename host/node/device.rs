@@ -26,6 +26,8 @@ pub struct Device {
     pub memory: Option<Mib>,
     /// Its CUDA index under `CUDA_DEVICE_ORDER=PCI_BUS_ID`, where that is certain.
     pub cuda_index: Option<usize>,
+    /// The cores that reach it fastest, if the driver says.
+    pub near_cores: Vec<usize>,
 }
 
 impl Device {
@@ -38,10 +40,11 @@ impl Device {
             model: "virtual".into(),
             memory: Some(VIRTUAL_MEMORY),
             cuda_index: None,
+            near_cores: Vec::new(),
         }
     }
 
     pub fn missing(uuid: String) -> Self {
-        Self { uuid, kind: Kind::Missing, model: "unknown".into(), memory: None, cuda_index: None }
+        Self { uuid, kind: Kind::Missing, model: "unknown".into(), memory: None, cuda_index: None, near_cores: Vec::new() }
     }
 }

@@ -2,17 +2,21 @@
 
 pub mod account;
 pub mod attempt;
+pub mod bandwidth;
 pub mod cgroup;
+pub mod cores;
 pub mod cuda;
 pub mod device;
 pub mod health;
 pub mod monitor;
+pub mod network;
 pub mod nvml;
 pub mod ports;
 mod probe;
 mod processes;
 mod profiler;
 pub mod protocol;
+pub mod resctrl;
 pub mod sampler;
 pub mod socket;
 pub mod supervisor;

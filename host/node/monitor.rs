@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
+use super::bandwidth::Bandwidth;
+use super::cgroup::Cgroup;
 use super::health::Health;
 use super::nvml::Reading;
 use super::sampler::{GpuState, RunStart, Sampler};
 use super::wall_clock;
-use crate::model::{JobId, Profile};
+use crate::model::{JobId, Load, Profile, Throttle};
 
 /// An H100 gives memory back within 0.2 s. A GPU that takes longer than this is quarantined.
 const RELEASE_TIME: Duration = Duration::from_secs(3);
@@ -21,7 +23,15 @@ const ANSWER_TIME: Duration = Duration::from_secs(10);
 #[derive(Debug, Default)]
 pub struct Findings {
     pub gpus: Vec<(usize, GpuState)>,
-    pub profiles: Vec<(JobId, Profile)>,
+    /// None if only some GPUs were looked at.
+    pub sample: Option<Sample>,
+}
+
+#[derive(Debug)]
+pub struct Sample {
+    pub jobs: Vec<(JobId, Profile, Load)>,
+    /// Of the whole machine, if it is known.
+    pub memory_gbs: Option<f64>,
 }
 
 type Task = Box<dyn FnOnce(&mut Worker) + Send>;
@@ -32,6 +42,7 @@ pub struct Monitor(mpsc::Sender<Task>);
 
 struct Worker {
     sampler: Sampler,
+    bandwidth: Bandwidth,
     publish: Box<dyn Fn(Findings) + Send>,
     releases: Vec<Release>,
 }
@@ -45,11 +56,12 @@ struct Release {
 impl Monitor {
     pub fn spawn(
         sampler: Sampler,
+        bandwidth: Bandwidth,
         interval: Duration,
         publish: impl Fn(Findings) + Send + 'static,
     ) -> std::io::Result<Self> {
         let (tasks, inbox) = mpsc::channel();
-        let worker = Worker { sampler, publish: Box::new(publish), releases: Vec::new() };
+        let worker = Worker { sampler, bandwidth, publish: Box::new(publish), releases: Vec::new() };
         std::thread::Builder::new()
             .name("monitor".into())
             .spawn(move || worker.run(&inbox, interval))?;
@@ -64,6 +76,16 @@ impl Monitor {
         self.tell(move |worker| worker.sampler.set_supervisor(job, pid));
     }
 
+    /// For a job that is watched.
+    pub fn begin_stint(&self, job: JobId, cpus: u32) {
+        self.tell(move |worker| worker.sampler.begin_stint(wall_clock(), job, cpus));
+    }
+
+    /// It holds from the next sample until the job is released.
+    pub fn throttle(&self, job: JobId, throttle: Throttle, cgroup: Option<Cgroup>) {
+        self.tell(move |worker| worker.bandwidth.throttle(job, throttle, cgroup));
+    }
+
     /// Samples now, and publishes before it returns.
     pub async fn refresh(&self) -> Option<()> {
         self.ask(Worker::sample).await
@@ -74,6 +96,7 @@ impl Monitor {
     pub async fn release(&self, job: JobId) -> Option<()> {
         let (done, released) = oneshot::channel();
         self.tell(move |worker| {
+            worker.bandwidth.forget(job);
             let gpus = worker.sampler.unwatch(job);
             worker.releases.push(Release { gpus, deadline: Instant::now() + RELEASE_TIME, done });
         });
@@ -129,10 +152,14 @@ impl Worker {
     /// A GPU that is being released is left out, or it would pass for held for a moment.
     fn sample(&mut self) {
         let (states, profiles) = self.sampler.sample(wall_clock());
+        let rates = self.bandwidth.sample(wall_clock(), &self.sampler.processes());
+        let jobs = profiles.into_iter().map(|(job, profile)| {
+            (job, profile, Load { stint: self.sampler.stint(job), memory_gbs: rates.jobs.get(&job).copied() })
+        });
         let settled = |gpu: &usize| !self.releases.iter().any(|release| release.gpus.contains(gpu));
         (self.publish)(Findings {
             gpus: states.into_iter().enumerate().filter(|(gpu, _)| settled(gpu)).collect(),
-            profiles,
+            sample: Some(Sample { jobs: jobs.collect(), memory_gbs: rates.node }),
         });
     }
 

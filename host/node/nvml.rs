@@ -1,8 +1,10 @@
 //! NVIDIA's management library. Any call may be slow, so none is made on the scheduling thread.
 
+use std::ffi::c_ulong;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
+use nix::sched::CpuSet;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::ProcessInfo;
@@ -159,15 +161,15 @@ fn pci_address(card: &Handle) -> Option<(u32, u32, u32)> {
 
 fn devices_of(card: &Handle) -> Result<Vec<Device>, NvmlError> {
     if !card.mig_mode().is_ok_and(|mode| mode.current == 1) {
-        return Ok(vec![describe(card, Kind::Gpu)?]);
+        return Ok(vec![describe(card, card, Kind::Gpu)?]);
     }
     // The count is the most there could be, and the indices have gaps.
     let slices =
         (0..card.mig_device_count()?).filter_map(|index| card.mig_device_by_index(index).ok());
-    slices.map(|slice| describe(&slice, Kind::Mig)).collect()
+    slices.map(|slice| describe(&slice, card, Kind::Mig)).collect()
 }
 
-fn describe(handle: &Handle, kind: Kind) -> Result<Device, NvmlError> {
+fn describe(handle: &Handle, card: &Handle, kind: Kind) -> Result<Device, NvmlError> {
     Ok(Device {
         uuid: handle.uuid()?,
         kind,
@@ -177,7 +179,14 @@ fn describe(handle: &Handle, kind: Kind) -> Result<Device, NvmlError> {
             .ok()
             .map(|memory| Mib::from_bytes(memory.total.saturating_sub(memory.reserved))),
         cuda_index: None,
+        near_cores: near_cores(card),
     })
+}
+
+fn near_cores(card: &Handle) -> Vec<usize> {
+    let bits = c_ulong::BITS as usize;
+    let mask = card.cpu_affinity(CpuSet::count() / bits).unwrap_or_default();
+    (0..mask.len() * bits).filter(|core| mask[core / bits] >> (core % bits) & 1 == 1).collect()
 }
 
 /// A query that fails says nothing against the device, unless the error is about the device itself.

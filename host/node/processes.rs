@@ -92,6 +92,12 @@ pub fn own_descendants() -> Vec<Process> {
     tree.into_iter().flatten().skip(1).collect()
 }
 
+/// The ids of the threads that some processes have now.
+pub fn threads(processes: &[Process]) -> impl Iterator<Item = u32> {
+    let tasks = processes.iter().filter_map(|process| fs::read_dir(format!("/proc/{}/task", process.pid)).ok());
+    tasks.flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
 pub fn cpu_time(tree: &[Process]) -> Span {
     let ticks: u64 = tree.iter().map(|process| process.cpu_ticks).sum();
     Span(ticks * 1_000_000 / procfs::ticks_per_second())

@@ -1,6 +1,6 @@
 //! Sums up one job's samples.
 
-use crate::model::{Mib, Profile, Span, Time, Traffic};
+use crate::model::{Mib, Profile, Span, Stint, Time, Traffic};
 
 /// The time constant of the recent utilisation.
 const RECENT_S: f64 = 15.0;
@@ -61,6 +61,8 @@ pub struct Profiler {
     earlier: Profile,
     run: RunStart,
     last: (Time, Option<Sample>),
+    /// The cores that the job holds, from when samples count for them, and their GPU utilisation.
+    stint: (u32, Time, Mean),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +103,18 @@ impl Profiler {
             earlier,
             run,
             last: (now, None),
+            stint: (0, now, Mean::default()),
         }
+    }
+
+    pub fn begin_stint(&mut self, now: Time, cpus: u32) {
+        self.stint = (cpus, now + Stint::SETTLING, Mean::default());
+    }
+
+    pub fn stint(&self) -> Option<Stint> {
+        let (cpus, _, mean) = self.stint;
+        let sampled_for = Span((mean.seconds * 1e6) as u64);
+        Some(Stint { cpus, gpu_percent: mean.get().filter(|_| cpus > 0)?, sampled_for })
     }
 
     pub fn add(&mut self, now: Time, warm_up: Span, sample: Sample) -> Profile {
@@ -126,6 +139,10 @@ impl Profiler {
                 }),
                 over,
             );
+        }
+
+        if quality > Quality::WarmingUp && from >= self.stint.1 {
+            self.stint.2.add(sample.gpu_percent, over);
         }
 
         let back_at_work =
@@ -191,6 +208,25 @@ fn add_reads(known: Option<Traffic>, bytes: u64, over: Span) -> Option<Traffic> 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_stint_leaves_out_the_warm_up_and_the_moments_after_a_resize() {
+        let at = |seconds| Time(0) + Span::from_secs(seconds);
+        let run = RunStart { at: at(0), resumed: false, bytes_read_before: 0 };
+        let mut profiler = Profiler::new(at(0), run, Profile::default());
+        let add = |profiler: &mut Profiler, seconds, percent| {
+            let sample = Sample { gpu_percent: Some(percent), ..Sample::default() };
+            profiler.add(at(seconds), Span::from_secs(20), sample);
+            profiler.stint().map(|stint| (stint.cpus, stint.gpu_percent, stint.sampled_for.as_secs_f64()))
+        };
+        profiler.begin_stint(at(0), 2);
+        assert_eq!(add(&mut profiler, 20, 5.0), None);
+        assert_eq!(add(&mut profiler, 23, 30.0), Some((2, 30.0, 3.0)));
+        profiler.begin_stint(at(23), 3);
+        assert_eq!(add(&mut profiler, 26, 99.0), None);
+        add(&mut profiler, 29, 40.0);
+        assert_eq!(add(&mut profiler, 32, 50.0), Some((3, 45.0, 6.0)));
+    }
 
     #[test]
     fn the_read_rate_outlasts_the_reading_and_allows_for_pauses() {

@@ -91,6 +91,8 @@ pub enum Order {
     /// With the GPU memory that thawing will need.
     Freeze(Mib),
     Thaw,
+    /// Moves it to these cores.
+    Pin(Vec<usize>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use super::probe::Probe;
 use super::processes::{self, Census, Process};
 pub use super::profiler::RunStart;
 use super::profiler::{Profiler, Sample};
-use crate::model::{JobId, Mib, Profile, Span, Time};
+use crate::model::{JobId, Mib, Profile, Span, Stint, Time};
 
 /// The latest that is known of a GPU.
 #[derive(Clone, Debug, PartialEq)]
@@ -103,6 +103,20 @@ impl Sampler {
     /// The job's processes are this one's descendants.
     pub fn set_supervisor(&mut self, job: JobId, pid: u32) {
         self.jobs.entry(job).and_modify(|watched| watched.supervisor = Some(pid));
+    }
+
+    pub fn begin_stint(&mut self, now: Time, job: JobId, cpus: u32) {
+        self.jobs.entry(job).and_modify(|watched| watched.profiler.begin_stint(now, cpus));
+    }
+
+    pub fn stint(&self, job: JobId) -> Option<Stint> {
+        self.jobs.get(&job)?.profiler.stint()
+    }
+
+    /// The jobs that had processes at the last look, without their supervisors.
+    pub(super) fn processes(&self) -> Vec<(JobId, &[Process])> {
+        let trees = self.jobs.iter().filter_map(|(&id, job)| Some((id, job.tree.get(1..)?)));
+        trees.filter(|(_, processes)| !processes.is_empty()).collect()
     }
 
     /// Returns the GPUs that the job was on.

@@ -40,6 +40,7 @@ impl Scheduler {
                     }
                     self.deeds.push(Deed::Wish(job, Wish::Cancel));
                 }
+                Effect::Resize { .. } | Effect::Throttle { .. } => {}
                 Effect::Changed(job) => self.mirror(&job),
                 Effect::Ended(past) => self.conclude(&past),
                 Effect::Rejected(rejection) => {

@@ -6,6 +6,7 @@
 
 mod freezer;
 mod line;
+mod pinning;
 mod progress;
 mod spawn;
 
@@ -219,6 +220,7 @@ impl<'a> Supervisor<'a> {
             }
             Order::Cancel => self.end(Cause::Cancelled, Signal::SIGTERM, grace),
             Order::Freeze(_) | Order::Thaw => self.backlog.push_back(order),
+            Order::Pin(cores) => pinning::pin(&cores, self.launch.cgroup.as_ref()),
             Order::Launch(_) => {}
         }
     }

@@ -19,6 +19,7 @@ use nix::unistd::{self, AccessFlags, Gid, Pid, Uid};
 
 use super::progress::ProgressPipe;
 use crate::node::account::Account;
+use crate::node::cores;
 use crate::node::protocol::Launch;
 
 /// What the host provides for a job.
@@ -88,11 +89,11 @@ fn start(launch: &Launch, log: &File, cgroup: Option<File>) -> Result<Pid> {
     }
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
 
-    let mut cores = CpuSet::new();
-    launch.cores.iter().try_for_each(|&core| cores.set(core))?;
+    let cores = (!launch.cores.is_empty()).then(|| cores::mask(&launch.cores)).transpose()?;
+    launch.cgroup.iter().filter(|_| cores.is_some()).for_each(|own| own.confine(&launch.cores));
     let transformation = Transformation {
         cgroup,
-        cores: (!launch.cores.is_empty()).then_some(cores),
+        cores,
         account: account.clone(),
         directory: CString::new(directory.as_os_str().as_bytes())?,
         umask: Mode::from_bits_truncate(program.umask),

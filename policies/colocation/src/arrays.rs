@@ -1,6 +1,6 @@
 //! The multi-array scheduler: three queues, in each of which the tenant that holds least goes first.
 
-use hotberth_sdk::{Action, Embargo, Holding, Job, NoRoom, Round, Turn, Turns};
+use hotberth_sdk::{Action, Embargo, Holding, Job, NoRoom, Offer, Round, Turn, Turns};
 
 use crate::allocator::Allocator;
 use crate::config::Config;
@@ -84,15 +84,22 @@ impl Arrays {
 
 impl Claims {
     fn add(&mut self, round: &Round, site: &Site, job: &Job, array: Array) {
+        let nodes = round.usable_nodes(job);
+        let offers = || nodes.iter().map(|&node| round.offer(job, node));
+        let (gpus, cpus) = (job.request.gpus, job.request.cpus);
+        // Draining more nodes than it needs would idle them for as long as their longest jobs run.
+        let nearest = offers()
+            .filter(|offer| offer.ready_gpus >= gpus && offer.all_cpus >= cpus)
+            .max_by_key(|offer| (offer.free_gpus.min(gpus), offer.free_cpus));
         let is_overdue = round.now() - job.status.since >= site.config.patience;
-        for &node in round.usable_nodes(job).iter() {
-            if is_overdue || site.pools.is_for_large_jobs(node) == (array == Array::Large) {
+        for Offer { node, ready_gpus, free_gpus, .. } in offers() {
+            let is_drained = is_overdue && nearest.is_none_or(|nearest| nearest.node == node);
+            if is_drained || site.pools.is_for_large_jobs(node) == (array == Array::Large) {
                 self.nodes.close(node);
             }
-            let offer = round.offer(job, node);
-            if offer.free_gpus >= job.request.gpus.min(offer.ready_gpus) {
+            if free_gpus >= gpus.min(ready_gpus) {
                 self.loans.close(node);
-                if is_overdue {
+                if is_drained {
                     self.cores.close(node);
                 }
             }

@@ -35,7 +35,7 @@ impl Config {
             .parameter(
                 "patience",
                 Span::from_secs(1_800),
-                "The wait after which a GPU job holds up other arrays too",
+                "The wait after which a node is drained for a GPU job",
             )
             .parameter(
                 "eliminator",
