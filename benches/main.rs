@@ -1,7 +1,9 @@
-//! Every speed and memory figure in `docs/performance.md`.
+//! Every speed and memory figure in `docs/performance.md` and `docs/capacity.md`.
 
+mod frontend;
 mod host;
 mod scheduling;
+mod serving;
 #[doc(hidden)]
 #[path = "../tests/support/mod.rs"]
 pub mod support;
@@ -20,7 +22,11 @@ fn main() {
         host::launch,
         host::restart,
         host::sampling,
+        frontend::overhead,
+        frontend::throughput,
         scheduling::scale,
+        serving::dispatch,
+        serving::simulation,
     ] {
         bench(&mut criterion);
     }
