@@ -131,6 +131,28 @@ pub fn swap(criterion: &mut Criterion) {
     with_tail(criterion, "swap/warm-up", || swap().1);
 }
 
+/// The whole command on the synthetic workload, in which `fifo` does no probing and no checking.
+fn colocation(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("colocation");
+    group
+        .sample_size(10)
+        .sampling_mode(SamplingMode::Flat)
+        .measurement_time(Duration::from_secs(10));
+    for policy in ["colocation", "fifo"] {
+        group.bench_function(policy, |bencher| {
+            let directory = tempfile::tempdir().expect("there is a temporary directory");
+            let mut python = Command::new("python3");
+            succeeds(
+                python.arg(shared("workloads.py")).args(["colocation", "1"]).arg(directory.path()),
+            );
+            let mut sim =
+                hotberth("sim --trace trace.csv --cluster cluster.toml --policy".split(' '));
+            sim.arg(policy).current_dir(&directory);
+            bencher.iter(|| succeeds(&mut sim));
+        });
+    }
+}
+
 /// The whole command, from reading the trace to printing. The peer only checks the schedule.
 pub fn venus(criterion: &mut Criterion) {
     let runs = tempfile::NamedTempFile::new().expect("there is a temporary directory");
@@ -189,8 +211,10 @@ pub fn venus(criterion: &mut Criterion) {
     });
 }
 
-/// One run of each size, since the largest takes half a minute. Each process is larger than all before it.
+/// Many wake-ups, and then many jobs: one run of each size, since the largest takes half a minute.
+/// Each process is larger than all before it.
 pub fn scale(criterion: &mut Criterion) {
+    colocation(criterion);
     let mut is_wanted = false;
     criterion.bench_function("scale/making 1000 jobs", |bencher| {
         bencher.iter(|| is_wanted = !sample_trace(1_000, 1).is_empty())

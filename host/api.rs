@@ -6,7 +6,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::{Ejection, Identity};
-use crate::model::{Explanation, Interrupt, JobId, Mib, Outcome, Profile, Request, Span, Time};
+use crate::model::{
+    Capabilities, Explanation, Interrupt, JobId, Mib, Outcome, Profile, Request, Span, Throttle,
+    Time,
+};
 use crate::node::device::Kind;
 use crate::node::health::Health;
 use crate::node::protocol::OsText;
@@ -102,6 +105,11 @@ pub struct Job {
     pub frozen: bool,
     /// The indices of the GPUs it holds now.
     pub devices: Vec<usize>,
+    /// The cores to which it is pinned now, as the kernel numbers them.
+    #[serde(default)]
+    pub cores: Vec<usize>,
+    /// None while its traffic is not limited.
+    pub throttle: Option<Throttle>,
     pub submitted_s: Time,
     pub ended_s: Option<Time>,
     pub ran_for_s: Span,
@@ -131,6 +139,20 @@ pub struct Why {
     pub explanation: Option<Explanation>,
     /// Why the policy gave no explanation, if it tried and failed.
     pub explanation_error: Option<String>,
+}
+
+/// What the machine has besides GPUs, and what it can do.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Node {
+    pub name: String,
+    /// How many cores jobs can reserve, without those that serving has.
+    pub cpus: Option<u32>,
+    pub capabilities: Capabilities,
+    /// Whether jobs are confined to their cores, which affinity alone lets them leave.
+    pub cpusets: bool,
+    pub mem_bw_gbs: Option<f64>,
+    pub memory_traffic_gbs: Option<f64>,
+    pub network_interface: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -4,10 +4,10 @@ use anyhow::Result;
 use clap::Args;
 
 use super::Connection;
-use super::output::{Format, list, or_dash};
-use crate::api::Gpu;
+use super::output::{Format, fields, list, or_dash};
+use crate::api::{Gpu, Node};
 use crate::node::health::Health;
-use crate::text::table;
+use crate::text::{count, table};
 
 #[derive(Args)]
 pub struct Options {
@@ -26,10 +26,39 @@ pub fn run(options: &Options) -> Result<()> {
         Some(index) => client.post(&format!("/v1/gpus/{index}/ignore"), &())?,
         None => client.get("/v1/gpus")?,
     };
-    options.format.print(&gpus, |gpus| listing(gpus))
+    let node = client.get("/v1/node")?;
+    options.format.print(&gpus, |gpus| listing(gpus, &node))
 }
 
-fn listing(gpus: &[Gpu]) -> String {
+fn abilities(node: &Node) -> String {
+    let can = node.capabilities;
+    let cores = match (can.resize, node.cpusets) {
+        (true, true) => "can pin and resize jobs, with cpusets",
+        (true, false) => "can pin and resize jobs, by thread affinity",
+        (false, _) => "cannot pin jobs",
+    };
+    let memory = match (can.measure_memory, can.throttle_memory) {
+        (true, true) => "can measure and limit traffic",
+        (true, false) => "can measure traffic, but not limit it",
+        (false, true) => "can limit traffic, but not measure it",
+        (false, false) => "cannot measure or limit traffic, which takes resctrl",
+    };
+    let in_use = node.memory_traffic_gbs.map_or(String::new(), |gbs| match node.mem_bw_gbs {
+        Some(all) => format!("; {gbs:.1} of {all} GB/s in use"),
+        None => format!("; {gbs:.1} GB/s in use, and `mem_bw_gbs` is not set"),
+    });
+    let network = node.network_interface.as_ref().map_or_else(
+        || "cannot limit traffic, since `network_interface` is not set".into(),
+        |interface| format!("can limit what jobs send through {interface}"),
+    );
+    fields([
+        ("cores", node.cpus.map(|cpus| format!("{cores}; {} for jobs", count(cpus, "core")))),
+        ("memory", Some(format!("{memory}{in_use}"))),
+        ("network", Some(network)),
+    ])
+}
+
+fn listing(gpus: &[Gpu], node: &Node) -> String {
     let rows = gpus.iter().map(|gpu| {
         let state = match (&gpu.health, gpu.jobs.is_empty()) {
             (Health::Ready, true) if gpu.serving => "serving",
@@ -64,6 +93,8 @@ fn listing(gpus: &[Gpu]) -> String {
     });
     let remarks: String = remarks.collect();
     table(["GPU", "MODEL", "STATE", "JOBS", "USE", "MEMORY", "UUID"], rows)
+        + "\n\n"
+        + &abilities(node)
         + if remarks.is_empty() { "" } else { "\n" }
         + &remarks
 }

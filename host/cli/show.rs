@@ -11,7 +11,7 @@ use crate::api::Job;
 use crate::client::Unreachable;
 use crate::model::{Epochs, JobId, Profile, Time};
 use crate::node::protocol::{OsText, Program};
-use crate::node::wall_clock;
+use crate::node::{cores, wall_clock};
 use crate::text::{count, table};
 
 #[derive(Args)]
@@ -57,6 +57,13 @@ fn describe(Details { job, program }: &Details) -> String {
         ("exit code", job.exit_code.map(|code| code.to_string())),
         ("owner", Some(format!("{}, in tenant {}", request.user, request.tenant))),
         ("asks for", Some(request.summary())),
+        (
+            "runs on",
+            (!job.cores.is_empty()).then(|| {
+                format!("{}: {}", count(job.cores.len(), "core"), cores::list(&job.cores))
+            }),
+        ),
+        ("limited to", job.throttle.map(|throttle| throttle.to_string())),
         (
             "command",
             program.as_ref().map(|program| {

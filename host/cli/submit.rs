@@ -21,7 +21,7 @@ pub struct Options {
     /// How many GPUs it needs; may be 0
     #[arg(long, value_name = "N", default_value_t = 1)]
     gpus: u32,
-    /// How many cores to reserve for it
+    /// How many cores to reserve for it, and pin it to
     #[arg(long, value_name = "N", default_value_t = 0)]
     cpus: u32,
     /// How much memory it needs on each GPU, such as 24G

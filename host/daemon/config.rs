@@ -51,6 +51,10 @@ pub struct Config {
     pub serving_gpus: Option<u32>,
     pub serving_cores: Option<u32>,
     pub cgroup: Option<PathBuf>,
+    pub resctrl: Option<PathBuf>,
+    pub mem_bw_gbs: Option<f64>,
+    pub network_interface: Option<String>,
+    pub network_mbit: Option<u32>,
     pub nvml_library: PathBuf,
     pub cuda_library: PathBuf,
     pub tenants: Vec<TenantConfig>,
@@ -109,6 +113,10 @@ impl Default for Config {
             serving_gpus: None,
             serving_cores: None,
             cgroup: None,
+            resctrl: None,
+            mem_bw_gbs: None,
+            network_interface: None,
+            network_mbit: None,
             nvml_library: nvml::LIBRARY.into(),
             cuda_library: cuda::LIBRARY.into(),
             tenants: Vec::new(),
@@ -127,8 +135,13 @@ impl Config {
         let libraries = [&mut config.nvml_library, &mut config.cuda_library]
             .into_iter()
             .filter(|name| name.components().count() > 1);
-        let paths =
-            [&mut config.state_dir, &mut config.socket, &mut config.policy_dir, &mut config.cgroup];
+        let paths = [
+            &mut config.state_dir,
+            &mut config.socket,
+            &mut config.policy_dir,
+            &mut config.cgroup,
+            &mut config.resctrl,
+        ];
         paths.into_iter().flatten().chain(libraries).for_each(|path| *path = base.join(&path));
         for policy in config
             .policy
@@ -156,6 +169,11 @@ impl Config {
         for (key, span) in spans {
             ensure!(span >= Span(10_000), "`{key}` must be at least 10ms, not {span}");
         }
+        ensure!(
+            self.mem_bw_gbs.is_none_or(|gbs| gbs > 0.0 && gbs.is_finite()),
+            "`mem_bw_gbs` must be above 0"
+        );
+        ensure!(self.network_mbit != Some(0), "`network_mbit` must be at least 1");
         ensure!(self.keep_jobs > 0, "`keep_jobs` must be at least 1");
         Tenant::check_all(&self.tenants()).map_err(anyhow::Error::msg)
     }

@@ -1,16 +1,18 @@
 //! Finds out what this machine has and can do.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::config::Config;
 use crate::model::{Capabilities, Gpu, Node, NodeId};
+use crate::node::bandwidth::Bandwidth;
 use crate::node::cgroup::Cgroup;
-use crate::node::cuda;
 use crate::node::device::{Device, Kind};
+use crate::node::network::Network;
 use crate::node::nvml::Driver;
+use crate::node::resctrl::{self, Resctrl};
+use crate::node::{cores, cuda};
 
 /// Without persistence mode, the driver takes seconds to wake each card.
 const DISCOVERY_TIME: Duration = Duration::from_secs(90);
@@ -53,8 +55,30 @@ impl Machine {
         Ok(Self { driver: Some(driver), devices, cgroup, can_freeze })
     }
 
+    /// This clears away what an earlier daemon left, so no other may be running. `prefix` is for the
+    /// names of what this one makes.
+    pub fn bandwidth(&self, config: &Config, prefix: String) -> Result<Bandwidth> {
+        let resctrl =
+            Resctrl::open(config.resctrl.as_deref().unwrap_or(resctrl::MOUNT.as_ref()), prefix);
+        ensure!(
+            resctrl.is_some() || config.resctrl.is_none(),
+            "`resctrl` must be a resctrl file system that this user may write to, and that can measure or limit memory bandwidth"
+        );
+        let network = config.network_interface.as_ref().map(|interface| {
+            ensure!(
+                self.cgroup.is_some(),
+                "`network_interface` needs a cgroup for each job; set `cgroup`"
+            );
+            Network::open(interface, config.network_mbit)
+                .with_context(|| format!("cannot limit traffic on `network_interface` {interface}"))
+        });
+        Ok(Bandwidth::new(resctrl, network.transpose()?))
+    }
+
     /// With no GPU ready yet.
-    pub fn node(&self, config: &Config) -> Node {
+    pub fn node(&self, config: &Config, Bandwidth { resctrl, network, .. }: &Bandwidth) -> Node {
+        let attributes =
+            config.mem_bw_gbs.map(|gbs| (Node::MEMORY_BANDWIDTH.into(), gbs.to_string()));
         let cores = || std::thread::available_parallelism().ok().map(|cores| cores.get() as u32);
         Node {
             id: NodeId(0),
@@ -78,9 +102,12 @@ impl Machine {
                 freeze: self.can_freeze,
                 share: true,
                 profile: true,
-                ..Capabilities::default()
+                resize: !cores::own().is_empty(),
+                throttle_memory: resctrl.as_ref().is_some_and(Resctrl::can_limit),
+                throttle_network: network.is_some(),
+                measure_memory: resctrl.as_ref().is_some_and(Resctrl::can_measure),
             },
-            attributes: BTreeMap::new(),
+            attributes: attributes.into_iter().collect(),
         }
     }
 }

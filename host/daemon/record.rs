@@ -5,7 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{self, Run, State};
-use crate::model::{JobId, Mib, Outcome, PastJob, Profile, Request, Span, StopMode, Time};
+use crate::model::{
+    JobId, Mib, Outcome, PastJob, Profile, Request, Span, StopMode, Throttle, Time,
+};
 
 #[derive(Clone, Debug)]
 pub struct Record {
@@ -38,6 +40,14 @@ pub struct Progress {
     pub lease_until: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub footprint: Option<Mib>,
+    /// How many cores it holds, or held last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<u32>,
+    /// Those to which it is pinned, in ascending order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cores: Vec<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub throttle: Option<Throttle>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub profile: Option<Arc<Profile>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -68,6 +78,11 @@ pub struct Ending {
 impl Record {
     pub fn attempt_name(&self) -> String {
         format!("{}-{}", self.id, self.progress.attempts)
+    }
+
+    /// How many cores it holds, or held last.
+    pub fn cpus(&self) -> u32 {
+        self.progress.cpus.unwrap_or(self.request.cpus)
     }
 
     pub fn open_run(&self) -> Option<&Run> {
@@ -106,7 +121,7 @@ impl Record {
             submitted: self.submitted,
             ended: at,
             ran_for: self.ran_for(at),
-            cpus: if self.progress.runs.is_empty() { 0 } else { self.request.cpus },
+            cpus: if self.progress.runs.is_empty() { 0 } else { self.cpus() },
             gpu_model: self.progress.gpu_model.clone(),
             outcome,
             profile: self.progress.profile.clone(),
@@ -128,6 +143,8 @@ impl Record {
                 .or_else(|| self.open_run().map(|run| run.reason.clone())),
             frozen: progress.frozen,
             devices: Vec::new(),
+            cores: progress.cores.clone(),
+            throttle: progress.throttle,
             submitted_s: self.submitted,
             ended_s: progress.ending.map(|ending| ending.at),
             ran_for_s: self.ran_for(now),

@@ -68,6 +68,12 @@ impl StateDir {
         &self.root
     }
 
+    /// For the names of this daemon's cgroups and resctrl groups, which may lie beside another's.
+    pub fn prefix(&self) -> String {
+        let hash = crate::sandbox::content_hash(self.root().as_os_str().as_encoded_bytes());
+        format!("hotberth-{}-", &hash[..8])
+    }
+
     pub fn database(&self) -> PathBuf {
         self.root.join("hotberth.db")
     }

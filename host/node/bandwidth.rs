@@ -48,10 +48,18 @@ impl Bandwidth {
         if let Some(network) = &mut self.network {
             let senders = jobs.iter().filter_map(|&(job, _)| {
                 let (Throttle { network: percent, .. }, cgroup) = self.throttles.get(&job)?;
-                (*percent < Throttle::NONE.network).then_some(Sender { job, percent: *percent, cgroup: cgroup.as_ref()? })
+                (*percent < Throttle::NONE.network).then_some(Sender {
+                    job,
+                    percent: *percent,
+                    cgroup: cgroup.as_ref()?,
+                })
             });
             let failed = network.arrange(&senders.collect::<Vec<_>>()).into_iter();
-            failures.extend(failed.map(|(job, error)| (job, format!("cannot limit its network traffic: {error:#}"))));
+            failures.extend(
+                failed.map(|(job, error)| {
+                    (job, format!("cannot limit its network traffic: {error:#}"))
+                }),
+            );
         }
         for (job, problem) in failures.iter().filter(|failure| !self.failures.contains(failure)) {
             tracing::warn!(%job, "{problem}");

@@ -44,7 +44,9 @@ impl Cgroup {
     /// Whether its children have cpusets, which are switched on if they can be.
     pub fn offer_cpusets(&self) -> bool {
         let read = |file| fs::read_to_string(self.0.join(file));
-        let lists = |file| read(file).is_ok_and(|names| names.split_whitespace().any(|name| name == "cpuset"));
+        let lists = |file| {
+            read(file).is_ok_and(|names| names.split_whitespace().any(|name| name == "cpuset"))
+        };
         // With processes of its own it would become a thread root, whose children can hold none.
         let is_empty = || read("cgroup.procs").is_ok_and(|members| members.is_empty());
         lists("cgroup.subtree_control")

@@ -55,9 +55,15 @@ pub fn assign(available: &[usize], claims: &mut [Claim]) {
             unfilled.extend((claim.cores.len() < claim.count).then_some((claim, before)));
         }
         for (claim, before) in unfilled {
-            let mut others: Vec<_> = users.iter_mut().filter(|(core, _)| !claim.cores.contains(core)).collect();
+            let mut others: Vec<_> =
+                users.iter_mut().filter(|(core, _)| !claim.cores.contains(core)).collect();
             others.sort_by_key(|(core, users)| {
-                (**users, !before.contains(core), lingering.contains(core), !claim.near.contains(core))
+                (
+                    **users,
+                    !before.contains(core),
+                    lingering.contains(core),
+                    !claim.near.contains(core),
+                )
             });
             for (&core, users) in others.into_iter().take(claim.count - claim.cores.len()) {
                 *users += 1;
@@ -102,7 +108,10 @@ mod tests {
     fn the_cores_of_a_leaving_job_are_taken_last_but_before_any_are_shared() {
         let leaving = || Claim { is_leaving: true, ..claim(1, &[1]) };
         assert_eq!(assigned(&[0, 1, 2], [leaving(), claim(2, &[0])]), ["1", "0,2"]);
-        assert_eq!(assigned(&[0, 1, 2], [leaving(), claim(1, &[0]), claim(2, &[2])]), ["1", "0", "1-2"]);
+        assert_eq!(
+            assigned(&[0, 1, 2], [leaving(), claim(1, &[0]), claim(2, &[2])]),
+            ["1", "0", "1-2"]
+        );
     }
 
     #[test]

@@ -45,6 +45,13 @@ impl Device {
     }
 
     pub fn missing(uuid: String) -> Self {
-        Self { uuid, kind: Kind::Missing, model: "unknown".into(), memory: None, cuda_index: None, near_cores: Vec::new() }
+        Self {
+            uuid,
+            kind: Kind::Missing,
+            model: "unknown".into(),
+            memory: None,
+            cuda_index: None,
+            near_cores: Vec::new(),
+        }
     }
 }

@@ -61,7 +61,8 @@ impl Monitor {
         publish: impl Fn(Findings) + Send + 'static,
     ) -> std::io::Result<Self> {
         let (tasks, inbox) = mpsc::channel();
-        let worker = Worker { sampler, bandwidth, publish: Box::new(publish), releases: Vec::new() };
+        let worker =
+            Worker { sampler, bandwidth, publish: Box::new(publish), releases: Vec::new() };
         std::thread::Builder::new()
             .name("monitor".into())
             .spawn(move || worker.run(&inbox, interval))?;
@@ -154,7 +155,11 @@ impl Worker {
         let (states, profiles) = self.sampler.sample(wall_clock());
         let rates = self.bandwidth.sample(wall_clock(), &self.sampler.processes());
         let jobs = profiles.into_iter().map(|(job, profile)| {
-            (job, profile, Load { stint: self.sampler.stint(job), memory_gbs: rates.jobs.get(&job).copied() })
+            (
+                job,
+                profile,
+                Load { stint: self.sampler.stint(job), memory_gbs: rates.jobs.get(&job).copied() },
+            )
         });
         let settled = |gpu: &usize| !self.releases.iter().any(|release| release.gpus.contains(gpu));
         (self.publish)(Findings {

@@ -94,7 +94,9 @@ pub fn own_descendants() -> Vec<Process> {
 
 /// The ids of the threads that some processes have now.
 pub fn threads(processes: &[Process]) -> impl Iterator<Item = u32> {
-    let tasks = processes.iter().filter_map(|process| fs::read_dir(format!("/proc/{}/task", process.pid)).ok());
+    let tasks = processes
+        .iter()
+        .filter_map(|process| fs::read_dir(format!("/proc/{}/task", process.pid)).ok());
     tasks.flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 

@@ -217,7 +217,9 @@ mod tests {
         let add = |profiler: &mut Profiler, seconds, percent| {
             let sample = Sample { gpu_percent: Some(percent), ..Sample::default() };
             profiler.add(at(seconds), Span::from_secs(20), sample);
-            profiler.stint().map(|stint| (stint.cpus, stint.gpu_percent, stint.sampled_for.as_secs_f64()))
+            profiler
+                .stint()
+                .map(|stint| (stint.cpus, stint.gpu_percent, stint.sampled_for.as_secs_f64()))
         };
         profiler.begin_stint(at(0), 2);
         assert_eq!(add(&mut profiler, 20, 5.0), None);

@@ -61,8 +61,10 @@ impl Resctrl {
     /// None unless it is mounted there, we may make groups, and it knows of memory bandwidth.
     pub fn open(root: &Path, prefix: String) -> Option<Self> {
         access(root, AccessFlags::W_OK).ok()?;
-        let features = fs::read_to_string(root.join("info/L3_MON/mon_features")).unwrap_or_default();
-        let (can_measure, allocation) = (features.lines().any(|name| name == COUNTER), Allocation::of(root));
+        let features =
+            fs::read_to_string(root.join("info/L3_MON/mon_features")).unwrap_or_default();
+        let (can_measure, allocation) =
+            (features.lines().any(|name| name == COUNTER), Allocation::of(root));
         (can_measure || allocation.is_some()).then(|| Self {
             root: root.into(),
             prefix,
@@ -87,8 +89,10 @@ impl Resctrl {
             return Rates::default();
         };
         let (after, seconds) = (self.count(now), (now - before.at).as_secs_f64());
-        let rate = |before: u64, after: u64| Some(after.checked_sub(before)? as f64 / seconds / 1e9);
-        let job = |(&job, &after): (&JobId, &u64)| Some((job, rate(*before.jobs.get(&job)?, after)?));
+        let rate =
+            |before: u64, after: u64| Some(after.checked_sub(before)? as f64 / seconds / 1e9);
+        let job =
+            |(&job, &after): (&JobId, &u64)| Some((job, rate(*before.jobs.get(&job)?, after)?));
         Rates {
             node: before.node.zip(after.node).and_then(|(before, after)| rate(before, after)),
             jobs: after.jobs.iter().filter_map(job).collect(),
@@ -98,14 +102,18 @@ impl Resctrl {
     /// Gives these jobs their groups and removes all others of ours, an earlier daemon's included.
     /// Returns the jobs for which that failed.
     pub fn arrange(&mut self, now: Time, members: &[Member]) -> Vec<(JobId, io::Error)> {
-        let wanted: BTreeSet<_> = members.iter().filter_map(|member| self.group_for(member)).collect();
+        let wanted: BTreeSet<_> =
+            members.iter().filter_map(|member| self.group_for(member)).collect();
         let existing = entries(&self.root).chain(entries(&self.root.join(MONITORING_GROUPS)));
-        for group in existing.filter(|group| is_named(group, &self.prefix) && !wanted.contains(group)) {
+        for group in
+            existing.filter(|group| is_named(group, &self.prefix) && !wanted.contains(group))
+        {
             // The kernel returns its threads to the root.
             _ = fs::remove_dir(group);
         }
         self.groups.retain(|_, (group, _)| wanted.contains(group));
-        let failures = members.iter().filter_map(|member| Some((member.job, self.enrol(member).err()?)));
+        let failures =
+            members.iter().filter_map(|member| Some((member.job, self.enrol(member).err()?)));
         let failures = failures.collect();
         // A group takes its count with it, so counting starts anew.
         self.counted = self.can_measure.then(|| self.count(now));
@@ -125,7 +133,8 @@ impl Resctrl {
         if !group.exists() {
             fs::create_dir(&group)?;
         }
-        if let Some(allocation) = self.allocation.as_ref().filter(|_| member.percent < Throttle::NONE.memory)
+        if let Some(allocation) =
+            self.allocation.as_ref().filter(|_| member.percent < Throttle::NONE.memory)
             && self.groups.get(&member.job).is_none_or(|&(_, written)| written != member.percent)
         {
             fs::write(group.join("schemata"), allocation.schema(member.percent))?;
@@ -167,13 +176,17 @@ impl Allocation {
             let (domain, value) = limit.split_once('=')?;
             value.trim().parse().is_ok_and(|value: u32| value <= 100).then(|| domain.trim().into())
         });
-        Some(Self { domains: domains.collect::<Option<_>>()?, least_percent: least.trim().parse().ok()? })
+        Some(Self {
+            domains: domains.collect::<Option<_>>()?,
+            least_percent: least.trim().parse().ok()?,
+        })
     }
 
     /// The kernel rounds up to the next step that the processor has.
     fn schema(&self, percent: u8) -> String {
         let percent = percent.max(self.least_percent);
-        let limits: Vec<_> = self.domains.iter().map(|domain| format!("{domain}={percent}")).collect();
+        let limits: Vec<_> =
+            self.domains.iter().map(|domain| format!("{domain}={percent}")).collect();
         format!("MB:{}\n", limits.join(";"))
     }
 }
@@ -181,7 +194,8 @@ impl Allocation {
 /// None if a domain's counter reads `Unavailable`, or anything else that is no number.
 fn bytes(group: &Path) -> Option<u64> {
     let domains = entries(&group.join("mon_data")).filter(|domain| is_named(domain, "mon_L3_"));
-    let counts = domains.map(|domain| fs::read_to_string(domain.join(COUNTER)).ok()?.trim().parse::<u64>().ok());
+    let counts = domains
+        .map(|domain| fs::read_to_string(domain.join(COUNTER)).ok()?.trim().parse::<u64>().ok());
     counts.reduce(|sum, count| sum?.checked_add(count?))?
 }
 

@@ -47,7 +47,7 @@ struct Timed {
 #[derive(Deserialize)]
 #[serde(tag = "do", rename_all = "kebab-case", deny_unknown_fields)]
 enum Event {
-    Submit(Submission),
+    Submit(Box<Submission>),
     Cancel {
         job: String,
     },

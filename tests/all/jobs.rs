@@ -34,6 +34,7 @@ fn a_job_runs_in_the_callers_directory_and_environment_on_its_own_gpus() {
             .run("gpus")
             .lines()
             .skip(1)
+            .take_while(|line| !line.is_empty())
             .all(|line| line.contains("virtual") && line.contains("busy"))
     );
 }

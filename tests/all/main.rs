@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod capacity;
+mod colocation;
 mod comparing;
 mod containment;
 mod demo;

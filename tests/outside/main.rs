@@ -5,6 +5,7 @@
 
 mod data {
     mod capacity;
+    mod colocation;
     mod h100;
     mod recordings;
     mod traces;
@@ -14,6 +15,7 @@ mod data {
 mod pytorch;
 mod root {
     mod namespace;
+    mod network;
     mod resources;
     mod users;
 }

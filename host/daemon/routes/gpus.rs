@@ -1,4 +1,4 @@
-//! Routes for GPUs.
+//! Routes for the machine and its GPUs.
 
 use anyhow::Context;
 use axum::extract::{Path, State};
@@ -7,7 +7,11 @@ use axum::{Extension, Json};
 
 use super::caller::Caller;
 use super::{Answer, Failure, Shared};
-use crate::api::Gpu;
+use crate::api::{Gpu, Node};
+
+pub async fn node(State(services): Shared) -> Answer<Node> {
+    Ok(Json(services.scheduler.call(|scheduler| scheduler.node()).await?))
+}
 
 pub async fn list(State(services): Shared) -> Answer<Vec<Gpu>> {
     Ok(Json(services.scheduler.call(|scheduler| scheduler.gpus()).await?))

@@ -76,6 +76,7 @@ pub async fn serve(
         .route("/v1/jobs/{id}/program", get(jobs::program))
         .route("/v1/jobs/{id}/log", get(jobs::log))
         .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
+        .route("/v1/node", get(gpus::node))
         .route("/v1/gpus", get(gpus::list))
         .route("/v1/gpus/{index}/ignore", post(gpus::ignore))
         .route("/v1/shares", get(tenants::shares))

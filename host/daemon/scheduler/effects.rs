@@ -4,7 +4,7 @@ use super::{Deed, Scheduler};
 use crate::api::Run;
 use crate::daemon::record::{Attempt, Ending};
 use crate::engine::{Effect, Warrant};
-use crate::model::{Job, JobId, Outcome, PastJob, Phase};
+use crate::model::{Job, JobId, Outcome, PastJob, Phase, Throttle};
 use crate::node::attempt::Wish;
 use crate::node::ports;
 use crate::sandbox::World;
@@ -41,7 +41,16 @@ impl Scheduler {
                     }
                     self.deeds.push(Deed::Wish(job, Wish::Cancel));
                 }
-                Effect::Resize { .. } | Effect::Throttle { .. } => {}
+                Effect::Resize { job, warrant: Warrant { policy, reason } } => {
+                    let cpus = job.status.cpus();
+                    tracing::info!(job = %job.id, policy = policy.name, cpus, "resizing: {reason}");
+                    self.context.monitor.begin_stint(job.id, cpus);
+                }
+                Effect::Throttle { job, warrant: Warrant { policy, reason } } => {
+                    let limit = job.status.throttle;
+                    tracing::info!(job = %job.id, policy = policy.name, "set to {limit}: {reason}");
+                    self.deeds.push(Deed::Throttle(job.id));
+                }
                 Effect::Changed(job) => self.mirror(&job),
                 Effect::Ended(past) => self.conclude(&past),
                 Effect::Rejected(rejection) => {
@@ -103,7 +112,8 @@ impl Scheduler {
         self.deeds.push(Deed::Launch(job.id));
     }
 
-    fn mirror(&mut self, Job { id, status, .. }: &Job) {
+    fn mirror(&mut self, job @ Job { id, status, .. }: &Job) {
+        self.note_cores(job);
         let Some(record) = self.record(*id) else { return };
         if status.phase == Phase::Waiting {
             record.close_run(status.since);
@@ -111,10 +121,16 @@ impl Scheduler {
         let progress = &mut record.progress;
         (progress.preemptions, progress.lease_until, progress.footprint) =
             (status.preemptions, status.lease_until, status.footprint);
+        progress.throttle = Some(status.throttle).filter(|&throttle| throttle != Throttle::NONE);
+        match status.held_since {
+            Some(_) => progress.cpus = Some(status.cpus()),
+            None => progress.cores.clear(),
+        }
         progress.stopping = progress.stopping.filter(|_| status.phase == Phase::Stopping);
     }
 
     fn conclude(&mut self, past: &PastJob) {
+        self.pinned.remove(&past.id);
         let Some(record) = self.record(past.id) else { return };
         record.close_run(past.ended);
         let progress = &mut record.progress;
@@ -128,7 +144,8 @@ impl Scheduler {
         progress.ending = Some(Ending { at, outcome: past.outcome, sequence: past.sequence });
         progress.gpu_model.clone_from(&past.gpu_model);
         progress.remark.take_if(|_| past.outcome != Outcome::Failed);
-        (progress.frozen, progress.stopping) = (false, None);
+        (progress.frozen, progress.stopping, progress.throttle) = (false, None, None);
+        progress.cores.clear();
         tracing::info!(job = %past.id, "{}{}", past.outcome, progress.remark.as_ref().map(|remark| format!(": {remark}")).unwrap_or_default());
         // Only a frozen job ends with its processes still there.
         if progress.attempt.take().is_some() {

@@ -7,7 +7,7 @@ use tokio::sync::mpsc::unbounded_channel;
 
 use super::{Deed, Scheduler};
 use crate::daemon::record::Record;
-use crate::model::JobId;
+use crate::model::{JobId, Throttle};
 use crate::node::attempt::{Attempt, News, Origin, Wish};
 use crate::node::cgroup::Cgroup;
 use crate::node::protocol::{Exit, Launch, OsText, Program};
@@ -29,9 +29,16 @@ impl Scheduler {
                 self.watch(job, true);
                 self.perform(Deed::Wish(job, Wish::Thaw));
             }
-            Deed::Wish(job, wish) => {
-                self.lines.get(&job).into_iter().for_each(|line| _ = line.send(wish))
+            Deed::Pin(job) => {
+                let cores = self.jobs.get(&job).map(|record| record.progress.cores.clone());
+                if let Some(cores) = cores.filter(|cores| !cores.is_empty()) {
+                    self.perform(Deed::Wish(job, Wish::Pin(cores)));
+                }
             }
+            Deed::Throttle(job) => {
+                self.jobs.get(&job).into_iter().for_each(|record| self.throttle(record))
+            }
+            Deed::Wish(job, wish) => _ = self.lines.get(&job).map(|line| line.send(wish)),
             Deed::Remove(files) => files.remove(),
         }
     }
@@ -75,6 +82,13 @@ impl Scheduler {
             start,
             progress.profile.as_deref().cloned().unwrap_or_default(),
         );
+        self.context.monitor.begin_stint(job, record.cpus());
+        self.throttle(record);
+    }
+
+    fn throttle(&self, record: &Record) {
+        let throttle = record.progress.throttle.unwrap_or(Throttle::NONE);
+        self.context.monitor.throttle(record.id, throttle, self.cgroup_of(record));
     }
 
     /// The positions of the GPUs of its latest run.
@@ -86,11 +100,8 @@ impl Scheduler {
     }
 
     pub(super) fn cgroup_of(&self, record: &Record) -> Option<Cgroup> {
-        // Several daemons may share one parent.
-        let daemon = crate::sandbox::content_hash(self.state.root().as_os_str().as_encoded_bytes());
-        self.cgroup.as_ref().map(|parent| {
-            parent.child(&format!("hotberth-{}-{}", &daemon[..8], record.attempt_name()))
-        })
+        let name = || self.state.prefix() + &record.attempt_name();
+        self.cgroup.as_ref().map(|parent| parent.child(&name()))
     }
 
     fn describe_launch(&self, job: JobId) -> Result<Launch> {
@@ -108,7 +119,7 @@ impl Scheduler {
             progress: files.progress,
             record: files.record,
             cgroup: self.cgroup_of(record),
-            cores: Vec::new(),
+            cores: record.progress.cores.clone(),
             needs_daemon: false,
             time_limit: record.request.time_limit,
             grace: record.request.grace,

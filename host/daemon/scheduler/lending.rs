@@ -52,7 +52,7 @@ impl Lending {
         self.claims.contains_key(&asset)
     }
 
-    fn is_lent(&self, asset: Asset) -> bool {
+    pub fn is_lent(&self, asset: Asset) -> bool {
         self.claims
             .get(&asset)
             .is_some_and(|&ticket| self.offers.borrow().get(&asset) == Some(&Offer::Lent(ticket)))

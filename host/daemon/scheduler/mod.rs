@@ -8,6 +8,7 @@ mod launch;
 mod lending;
 mod news;
 mod office;
+mod pinning;
 mod policies;
 mod recovery;
 mod requests;
@@ -110,6 +111,9 @@ struct Unsaved {
 enum Deed {
     Launch(JobId),
     Thaw(JobId),
+    /// These two go by the job's record as it is by then.
+    Pin(JobId),
+    Throttle(JobId),
     Wish(JobId, Wish),
     Remove(Files),
 }
@@ -136,6 +140,11 @@ pub struct Scheduler {
     handle: Handle,
     runtime: tokio::runtime::Handle,
     cgroup: Option<Cgroup>,
+    has_cpusets: bool,
+    /// Those that jobs and serving can be given.
+    cores: Vec<usize>,
+    /// The jobs that hold some.
+    pinned: BTreeSet<JobId>,
     boot_id: String,
     profiles_saved: Time,
     stopped: bool,
@@ -192,6 +201,7 @@ impl Scheduler {
             self.review_lending();
         }
         self.follow_effects();
+        self.review_pins();
         let (saved, now) = (self.save().is_ok(), self.engine.now());
         self.deeds.extend(
             self.postponed.extract_if(.., |_, due| *due <= now).map(|(job, _)| Deed::Launch(job)),

@@ -12,7 +12,7 @@ use crate::model::{
 };
 use crate::node::attempt::News;
 use crate::node::health::Health;
-use crate::node::monitor::Findings;
+use crate::node::monitor::{Findings, Sample};
 use crate::node::protocol::{Cause, Exit};
 use crate::node::sampler::GpuState;
 
@@ -22,10 +22,16 @@ const SAVE_PROFILES: Span = Span::from_secs(60);
 impl Scheduler {
     pub(super) fn take_findings(&mut self, findings: Findings) {
         findings.gpus.into_iter().for_each(|(gpu, state)| self.set_gpu(gpu, state));
-        for (job, profile) in findings.profiles {
+        let Some(Sample { jobs, memory_gbs }) = findings.sample else { return };
+        self.engine.observe_memory_traffic(NodeId(0), memory_gbs);
+        for (job, profile, mut load) in jobs {
             self.amend_profile(job, |known| {
                 *known = Profile { stop_cost: known.stop_cost, progress: known.progress, ..profile }
             });
+            // A resize may have crossed the sample.
+            let held = self.engine.job(job).map(|job| job.status.cpus());
+            load.stint.take_if(|stint| Some(stint.cpus) != held);
+            self.engine.observe_load(job, |known| *known = load);
         }
         if self.engine.now() - self.profiles_saved >= SAVE_PROFILES {
             self.profiles_saved = self.engine.now();

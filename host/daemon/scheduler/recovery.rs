@@ -16,8 +16,10 @@ use crate::daemon::record::Record;
 use crate::daemon::state_dir::StateDir;
 use crate::daemon::store::{Appointment, Contents, Store};
 use crate::engine::{Engine, Journal};
-use crate::model::{JobId, Mib, NodeId, Phase, Slot, Status, Time};
+use crate::model::{JobId, Mib, Node, NodeId, Phase, Slot, Status, Throttle, Time};
 use crate::node::attempt::{self, Origin, Remains, Wish};
+use crate::node::cgroup::Cgroup;
+use crate::node::cores;
 use crate::node::device::Device;
 use crate::node::monitor::Monitor;
 use crate::node::protocol::{self, Cause, Exit, Order};
@@ -62,14 +64,17 @@ impl Scheduler {
                 machine.devices.push(Device::missing(uuid.clone()));
             }
         }
-        let (mut engine, clock) = remember(&config, &machine, &contents.jobs);
+        let bandwidth = machine.bandwidth(&config, state.prefix())?;
+        let (mut engine, clock) =
+            remember(&config, machine.node(&config, &bandwidth), &contents.jobs);
         engine.records_mut().blobs.extend(contents.blobs);
 
         let sampler = Sampler::new(machine.driver, &machine.devices, config.warm_up);
         let (for_findings, for_news) = (handle.clone(), handle.clone());
-        let monitor = Monitor::spawn(sampler, config.sample_every.into(), move |findings| {
-            for_findings.tell(|scheduler| scheduler.take_findings(findings));
-        })?;
+        let monitor =
+            Monitor::spawn(sampler, bandwidth, config.sample_every.into(), move |findings| {
+                for_findings.tell(|scheduler| scheduler.take_findings(findings));
+            })?;
         let tell = Arc::new(move |job, news| {
             for_news.tell(move |scheduler| scheduler.take_news(job, news))
         });
@@ -121,7 +126,10 @@ impl Scheduler {
             handle,
             postponed: BTreeMap::new(),
             runtime,
+            has_cpusets: machine.cgroup.as_ref().is_some_and(Cgroup::offer_cpusets),
             cgroup: machine.cgroup,
+            cores: cores::own(),
+            pinned: BTreeSet::new(),
             boot_id: crate::node::boot_id(),
             stopped: false,
         };
@@ -177,6 +185,7 @@ impl Scheduler {
             record.request.clone(),
         );
         self.engine.adopt(id, record.submitted, request.clone(), self.status_of(record));
+        self.engine.job(id).cloned().inspect(|job| self.note_cores(job));
         progress.profile.into_iter().for_each(|profile| self.engine.observe(id, profile));
         let Some(attempt) = progress.attempt else {
             if let Err(refusal) = self.engine.admit(&request) {
@@ -193,6 +202,7 @@ impl Scheduler {
             Remains::Alive(stream) => {
                 tracing::info!(job = %id, "adopted");
                 self.follow(id, Origin::Adopted(stream));
+                self.deeds.push(Deed::Pin(id));
                 let left = progress.epoch_wait_until.map(|until| until - self.engine.now());
                 let stop = |mode| left.map_or(Wish::Stop(mode), Wish::CheckpointAfterEpoch);
                 let wish = progress.stopping.map(stop).or((!progress.frozen).then_some(Wish::Thaw));
@@ -217,7 +227,7 @@ impl Scheduler {
     fn status_of(&self, record: &Record) -> Status {
         let progress = &record.progress;
         let gpus = self.gpus_of(record).into_iter().map(|gpu| gpu as u32).collect();
-        let allocation = vec![Slot { node: NodeId(0), gpus, cpus: record.request.cpus }];
+        let allocation = vec![Slot { node: NodeId(0), gpus, cpus: record.cpus() }];
         let last_stop = progress.runs.iter().rev().find_map(|run| run.end_s);
         let waiting = Status {
             preemptions: progress.preemptions,
@@ -237,13 +247,14 @@ impl Scheduler {
             held_since: Some(start),
             stoppable_from: start + self.config.min_run,
             lease_until: progress.lease_until,
+            throttle: progress.throttle.unwrap_or(Throttle::NONE),
             ..waiting
         }
     }
 }
 
 /// An engine with the history and the accounts that the stored jobs add up to.
-fn remember(config: &Config, machine: &Machine, jobs: &[Record]) -> (Engine, Clock) {
+fn remember(config: &Config, node: Node, jobs: &[Record]) -> (Engine, Clock) {
     let mut journal = Journal::default();
     for record in jobs {
         let runs = record.progress.runs.iter().map(|run| (run.start_s, run.end_s));
@@ -256,8 +267,7 @@ fn remember(config: &Config, machine: &Machine, jobs: &[Record]) -> (Engine, Clo
     }
     let first =
         jobs.iter().map(|record| record.submitted).min().unwrap_or_else(crate::node::wall_clock);
-    let mut engine =
-        Engine::new(first, config.rules(), vec![machine.node(config)], config.tenants());
+    let mut engine = Engine::new(first, config.rules(), vec![node], config.tenants());
     let records = engine.records_mut();
     let mut latest = first;
     for (time, job, entry) in journal.in_order() {

@@ -10,7 +10,7 @@ use crate::api::{self, State};
 use crate::daemon::record::{Progress, Record};
 use crate::daemon::serving::definition::Definition;
 use crate::engine::{Briefing, Policy, Refusal};
-use crate::model::{JobId, Request};
+use crate::model::{JobId, NodeId, Request};
 use crate::node::account::Account;
 use crate::node::device::{Device, Kind};
 use crate::node::protocol::Program;
@@ -119,6 +119,19 @@ impl Scheduler {
     /// What it takes to have the active policy explain itself elsewhere.
     pub fn hearing(&self) -> Option<(Arc<dyn Policy>, Briefing)> {
         self.engine.active_policy().map(|policy| (policy.clone(), self.engine.briefing()))
+    }
+
+    pub fn node(&self) -> api::Node {
+        let node = self.engine.cluster().node(NodeId(0));
+        api::Node {
+            name: node.name.clone(),
+            cpus: node.cpus,
+            capabilities: node.capabilities,
+            cpusets: self.has_cpusets,
+            mem_bw_gbs: self.config.mem_bw_gbs,
+            memory_traffic_gbs: self.engine.records().memory_traffic.get(&node.id).copied(),
+            network_interface: self.config.network_interface.clone(),
+        }
     }
 
     pub fn gpus(&self) -> Vec<api::Gpu> {

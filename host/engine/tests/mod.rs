@@ -19,6 +19,7 @@ const CAN_ALL: Capabilities = Capabilities {
     resize: true,
     throttle_memory: true,
     throttle_network: true,
+    measure_memory: true,
 };
 
 #[derive(Default)]

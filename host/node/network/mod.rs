@@ -43,14 +43,22 @@ impl Network {
     /// Tries out what it will need, and so also removes an earlier daemon's queue.
     pub fn open(interface: &str, mbit_per_s: Option<u32>) -> Result<Self> {
         let reported = || {
-            let speed = std::fs::read_to_string(format!("/sys/class/net/{interface}/speed")).ok()?;
+            let speed =
+                std::fs::read_to_string(format!("/sys/class/net/{interface}/speed")).ok()?;
             speed.trim().parse().ok().filter(|&speed| speed > 0)
         };
         let mbit_per_s = mbit_per_s
             .or_else(reported)
             .context("it does not exist or does not report its speed; check `ip link`, or set `network_mbit`")?;
-        stamp::load(0).context("the kernel refuses the BPF program that marks packets; run the daemon as root")?;
-        let mut network = Self { interface: interface.into(), mbit_per_s, has_queue: false, classes: BTreeMap::new() };
+        stamp::load(0).context(
+            "the kernel refuses the BPF program that marks packets; run the daemon as root",
+        )?;
+        let mut network = Self {
+            interface: interface.into(),
+            mbit_per_s,
+            has_queue: false,
+            classes: BTreeMap::new(),
+        };
         network.remove_queue();
         network.add_queue()?;
         network.remove_queue();
@@ -78,14 +86,18 @@ impl Network {
         }
         let is_unused = |minor: &u32| self.classes.values().all(|class| class.minor != *minor);
         let unused = || (1..=CLASSES).map(|number| number * CLASS_STEP).find(is_unused);
-        let minor = known.map(|class| class.minor).or_else(unused).context("too many jobs are limited")?;
+        let minor =
+            known.map(|class| class.minor).or_else(unused).context("too many jobs are limited")?;
         let class = |percent| Class { minor, cgroup: cgroup.clone(), percent };
         self.classes.insert(job, class(None));
         if !self.has_queue {
             self.add_queue()?;
         }
         let kbit_per_s = u64::from(self.mbit_per_s) * 10 * u64::from(percent);
-        self.tc("class replace", &format!("parent {HANDLE:x}: classid {HANDLE:x}:{minor:x} htb rate {kbit_per_s}kbit"))?;
+        self.tc(
+            "class replace",
+            &format!("parent {HANDLE:x}: classid {HANDLE:x}:{minor:x} htb rate {kbit_per_s}kbit"),
+        )?;
         stamp::attach(cgroup, HANDLE << 16 | minor).context("cannot mark its packets")?;
         self.classes.insert(job, class(Some(percent)));
         Ok(())
@@ -93,8 +105,9 @@ impl Network {
 
     /// This replaces only the kernel's default, never a queue that somebody has set up.
     fn add_queue(&mut self) -> Result<()> {
-        self.tc("qdisc add", &format!("root handle {HANDLE:x}: htb"))
-            .context("it must exist, and have no queueing discipline but the default; check `tc qdisc`")?;
+        self.tc("qdisc add", &format!("root handle {HANDLE:x}: htb")).context(
+            "it must exist, and have no queueing discipline but the default; check `tc qdisc`",
+        )?;
         self.has_queue = true;
         Ok(())
     }
@@ -107,8 +120,13 @@ impl Network {
     fn tc(&self, verb: &str, rest: &str) -> Result<()> {
         let mut tc = Command::new("tc");
         tc.args(verb.split(' ')).args(["dev", &self.interface]).args(rest.split(' '));
-        let output = tc.stdin(Stdio::null()).output().context("cannot run `tc`; install iproute2")?;
-        ensure!(output.status.success(), "`tc {verb}` says: {}", String::from_utf8_lossy(&output.stderr).trim());
+        let output =
+            tc.stdin(Stdio::null()).output().context("cannot run `tc`; install iproute2")?;
+        ensure!(
+            output.status.success(),
+            "`tc {verb}` says: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
         Ok(())
     }
 }

@@ -50,7 +50,8 @@ struct Attachment {
 
 pub fn load(priority: u32) -> io::Result<OwnedFd> {
     let step = |code, to: u8, from: u8, offset, constant| {
-        let registers = if cfg!(target_endian = "little") { from << 4 | to } else { to << 4 | from };
+        let registers =
+            if cfg!(target_endian = "little") { from << 4 | to } else { to << 4 | from };
         Instruction { code, registers, offset, constant }
     };
     // Register 1 points to the packet, and 1 in register 0 lets it pass.
@@ -82,7 +83,8 @@ pub fn detach(cgroup: &Cgroup) -> io::Result<()> {
 
 fn change(command: libc::c_int, cgroup: &Cgroup, program: i32) -> io::Result<()> {
     let directory = File::open(&cgroup.0)?;
-    bpf(command, &Attachment { cgroup: directory.as_raw_fd(), program, hook: CGROUP_INET_EGRESS }).map(drop)
+    bpf(command, &Attachment { cgroup: directory.as_raw_fd(), program, hook: CGROUP_INET_EGRESS })
+        .map(drop)
 }
 
 fn bpf<T>(command: libc::c_int, attributes: &T) -> io::Result<i32> {

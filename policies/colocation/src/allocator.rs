@@ -107,7 +107,10 @@ impl Allocator {
         let Some(mut tuning) = self.jobs.remove(&job.id) else { return };
         let reason = match tuning.stage {
             _ if job.cpus() != tuning.cores => Some("the cores that it needs are free now".into()),
-            Stage::Settled { .. } => return drop(self.jobs.insert(job.id, tuning)),
+            Stage::Settled { .. } => {
+                self.jobs.insert(job.id, tuning);
+                return;
+            }
             _ => self.judge(round, site, job, &mut tuning),
         };
         if let Some(reason) = reason {

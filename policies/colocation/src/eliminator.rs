@@ -72,7 +72,8 @@ impl Watch {
     fn check(&mut self, round: &mut Round, site: &mut Site, allocator: &mut Allocator) {
         let (cluster, config) = (round.cluster(), &site.config);
         if let Some(left) = self.checks_to_skip.checked_sub(1) {
-            return self.checks_to_skip = left;
+            self.checks_to_skip = left;
+            return;
         }
         let pressure =
             self.capacity.and_then(|all| Some(records::memory_traffic(self.node)? / all));

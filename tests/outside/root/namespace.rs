@@ -1,4 +1,4 @@
-//! Gives a daemon mounts of its own, so that tests change nothing on the machine.
+//! Gives a daemon mounts and a network of its own, so that tests change nothing on the machine.
 
 use std::process::Command;
 
@@ -10,7 +10,7 @@ pub fn start(daemon: &mut Daemon, mounts: &str) {
     assert!(nix::unistd::geteuid().is_root(), "this test must be run as root");
     let script = format!("{mounts}\nexec \"$0\" daemon --config config.toml 9< config.toml");
     let mut command = Command::new("unshare");
-    command.args(["--mount", "sh", "-ec", &script, PROGRAM]).current_dir(daemon.path(""));
+    command.args(["--mount", "--net", "sh", "-ec", &script, PROGRAM]).current_dir(daemon.path(""));
     daemon.start_with(command);
 }
 

@@ -1,0 +1,49 @@
+//! Turns the numbers of cores that policies give out into particular cores, none of them lent.
+
+use super::{Asset, Deed, Scheduler};
+use crate::model::{Job, Phase};
+use crate::node::cores::{self, Claim};
+
+impl Scheduler {
+    /// Call it whenever a job has changed.
+    pub(super) fn note_cores(&mut self, Job { id, status, .. }: &Job) {
+        if status.held_since.is_some() && status.cpus() > 0 {
+            self.pinned.insert(*id);
+        } else {
+            self.pinned.remove(id);
+        }
+    }
+
+    /// Comes after lending's turn, which lends a core only once the jobs fit on the others.
+    pub(super) fn review_pins(&mut self) {
+        if self.pinned.is_empty() {
+            return;
+        }
+        let is_ours = |core: &usize| !self.lending.is_lent(Asset::Core(*core));
+        let available: Vec<usize> = self.cores.iter().copied().filter(is_ours).collect();
+        let claim = |&id| {
+            let (job, record) = (self.engine.job(id)?, self.jobs.get(&id)?);
+            let devices = job.gpu_ids().map(|gpu| &self.gpus[gpu.index as usize].0);
+            let claim = Claim {
+                count: job.status.cpus() as usize,
+                cores: record.progress.cores.clone(),
+                near: devices.flat_map(|device| &device.near_cores).copied().collect(),
+                is_leaving: job.status.phase == Phase::Stopping,
+            };
+            Some((id, claim))
+        };
+        let (jobs, mut claims): (Vec<_>, Vec<_>) = self.pinned.iter().filter_map(claim).unzip();
+        // All can be lent while a job holds some only if `cpus` is more than there are.
+        cores::assign(if available.is_empty() { &self.cores } else { &available }, &mut claims);
+        for (id, Claim { mut cores, .. }) in jobs.into_iter().zip(claims) {
+            cores.sort_unstable();
+            if self.jobs.get(&id).is_some_and(|record| record.progress.cores != cores)
+                && let Some(record) = self.record(id)
+            {
+                record.progress.cores = cores;
+                // Ahead of its thaw, if that is to come.
+                self.deeds.insert(0, Deed::Pin(id));
+            }
+        }
+    }
+}

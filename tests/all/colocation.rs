@@ -1,0 +1,5 @@
+//! Cores and bandwidth: on this machine, and in the simulator.
+
+mod cores;
+mod resctrl;
+mod simulated;
