@@ -2,6 +2,7 @@
 
 mod bus;
 mod contention;
+mod history;
 mod layout;
 mod life;
 mod metrics;

@@ -7,11 +7,10 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 
 use super::bus::Bus;
-use super::life::SAMPLED_AFTER;
 use super::work::Turn;
 use super::{Layout, Life, Options, TraceJob};
-use crate::engine::{Effect, Engine, HISTORY_KEPT, Learnt, Pause, Refusal};
-use crate::model::{Job, JobId, NodeId, Outcome, PastJob, Profile, Span, StopMode, Time};
+use crate::engine::{Effect, Engine, Learnt, Pause, Refusal};
+use crate::model::{Job, JobId, NodeId, Profile, Span, StopMode, Time};
 
 /// From asking for a training to its result, however long it really takes.
 const TRAINING_TIME: Span = Span::from_secs(60);
@@ -59,31 +58,6 @@ impl<'a> World<'a> {
             bus_samples: Timers::new(),
             training: None,
             effects: Vec::new(),
-        }
-    }
-
-    /// Takes jobs to have run as soon as they were submitted, and to have ended by now.
-    pub fn remember(&mut self, history: &[TraceJob]) {
-        let now = self.engine.now();
-        let records = self.engine.records_mut();
-        for TraceJob { submit, request, truth, .. } in
-            &history[history.len().saturating_sub(HISTORY_KEPT)..]
-        {
-            records.remember(Arc::new(PastJob {
-                sequence: records.next_sequence(),
-                id: JobId(0),
-                request: request.clone(),
-                submitted: now.min(*submit),
-                ended: now.min(*submit + truth.duration),
-                ran_for: truth.duration,
-                cpus: request.cpus,
-                gpu_model: None,
-                outcome: Outcome::Completed,
-                profile: truth
-                    .profile(1.0)
-                    .filter(|_| truth.duration > SAMPLED_AFTER)
-                    .map(Arc::new),
-            }));
         }
     }
 

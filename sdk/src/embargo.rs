@@ -29,9 +29,14 @@ impl Embargo {
             round.note(job.id, no_room.reason());
             return Turn::Passed;
         }
+        self.block(round, job, no_room.reason())
+    }
+
+    /// Closes the nodes that a job could use. It gets the reason unless they all were closed already.
+    pub fn block(&mut self, round: &mut Round, job: &Job, reason: &'static str) -> Turn {
         let usable = round.usable_nodes(job);
         let is_first = usable.iter().any(|&node| self.is_open(node));
-        round.note(job.id, if is_first { no_room.reason() } else { BEHIND });
+        round.note(job.id, if is_first { reason } else { BEHIND });
         usable.iter().for_each(|&node| self.close(node));
         // Smaller GPUs may do for a later job.
         let cluster = round.cluster();

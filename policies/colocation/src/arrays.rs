@@ -120,6 +120,11 @@ fn follow(
             site.propose(round, &leaving, Action::Start(job.id, allocation, None), reason);
             Turn::Started(cores)
         }
+        Err(NoRoom::Busy) if placement::needs_a_loan(round, site, job, embargo) => embargo.block(
+            round,
+            job,
+            "the free room is another array's; with --interrupt it could borrow that",
+        ),
         Err(no_room) => embargo.wait(round, job, no_room),
     }
 }

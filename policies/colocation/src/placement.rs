@@ -102,7 +102,13 @@ fn as_asked<'a>(
     job: &Job,
     embargo: &Embargo,
 ) -> Result<Choice<'a>, NoRoom> {
-    match round.place_on(job, |node| embargo.is_open(node)) {
+    // A job that needs more than the small jobs' nodes have is in effect a large one.
+    let is_own = |node| !site.pools.is_for_large_jobs(node);
+    let is_confined = Array::of(&site.config, job) == Array::Small
+        && !may_borrow(job)
+        && round.place_within(job, is_own) != Err(NoRoom::OutOfService);
+    let is_open = |node| embargo.is_open(node) && (!is_confined || is_own(node));
+    match round.place_on(job, is_open) {
         Err(NoRoom::Busy) => {}
         placed => return placed.map(|allocation| Choice::free(allocation, IN_TURN)),
     }
@@ -112,7 +118,7 @@ fn as_asked<'a>(
     borrowers.dedup_by_key(|other| other.id);
     let room = round.make_room(job, borrowers.into_iter());
     let (leaving, allocation) = room
-        .filter(|(_, allocation)| allocation.iter().all(|slot| embargo.is_open(slot.node)))
+        .filter(|(_, allocation)| allocation.iter().all(|slot| is_open(slot.node)))
         .ok_or(NoRoom::Busy)?;
     Ok(Choice { allocation, leaving, reason: RECLAIMS })
 }
@@ -159,6 +165,17 @@ pub fn for_cpu_job<'a>(
         false => IN_TURN,
     };
     Ok(Choice::free(vec![round.slot(job, node, cores)], reason))
+}
+
+/// Of a job for which no place was found: whether that is because it may not borrow.
+pub fn needs_a_loan(round: &Round, site: &Site, job: &Job, embargo: &Embargo) -> bool {
+    let is_on_loan = |node| match Array::of(&site.config, job) {
+        Array::Cpu => true,
+        Array::Small => site.pools.is_for_large_jobs(node),
+        Array::Large => false,
+    };
+    !may_borrow(job)
+        && round.place_on(job, |node| is_on_loan(node) && embargo.is_open(node)).is_ok()
 }
 
 /// A loan can be called in only by stopping the job.

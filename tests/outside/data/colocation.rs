@@ -104,8 +104,8 @@ fn its_schedule_passes_the_audit() {
 fn it_runs_alibabas_mixed_trace_on_a_contended_cluster() {
     let trace = shared("data/alibaba-openb-2023/openb_pod_list_default.csv");
     let layout = Layout::find("6x8x128".as_ref()).unwrap();
-    let [fifo, _, _, ours] =
-        ["fifo", "drf", "backfill", "colocation"].map(|policy| measure(&trace, &layout, policy).1);
+    let policies = ["fifo", "drf", "backfill", "colocation", "colocation patience=1000d"];
+    let [fifo, _, _, ours, _] = policies.map(|policy| measure(&trace, &layout, policy).1);
     assert!(fifo.iter().all(|&wait| wait > 3_600.0), "the cluster is not contended");
     assert!(ours[0] < fifo[0] && ours[1] < fifo[1]);
 }
