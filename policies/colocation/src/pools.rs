@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use hotberth_sdk::{Capabilities, Cluster, Node, NodeId, Span, Time};
+use hotberth_sdk::{Capabilities, Cluster, JobId, Node, NodeId, Round, Span, Time};
 
+use crate::arrays::Array;
 use crate::config::Config;
 
 /// The time constant of the recent demand.
@@ -18,6 +19,10 @@ pub struct Pools {
     used: (f64, f64),
     counted: Time,
     large_share: f64,
+    all_gpus: u64,
+    /// The GPUs of each small job that may not borrow, waiting or not, and their sum.
+    confined: BTreeMap<JobId, u32>,
+    confined_gpus: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -29,7 +34,23 @@ struct Place {
 }
 
 impl Pools {
-    pub fn lay_out(&mut self, config: &Config, cluster: &Cluster) {
+    pub fn update(&mut self, config: &Config, round: &Round) {
+        let cluster = round.cluster();
+        if round.layout_changed() {
+            self.lay_out(config, cluster);
+        }
+        for &id in round.changed_jobs() {
+            self.confined_gpus -= self.confined.remove(&id).map_or(0, u64::from);
+            let small = cluster.job(id).filter(|job| Array::of(config, job) == Array::Small);
+            if let Some(job) = small.filter(|job| job.request.interrupt.is_none()) {
+                self.confined.insert(id, job.request.gpus);
+                self.confined_gpus += u64::from(job.request.gpus);
+            }
+        }
+    }
+
+    fn lay_out(&mut self, config: &Config, cluster: &Cluster) {
+        self.all_gpus = cluster.nodes().iter().map(ready_gpus).map(u64::from).sum();
         let place =
             |node| Place { cpu_job_cores: cpu_job_cores(config, node), peers: 0, later_peers: 0 };
         self.nodes = cluster.nodes().iter().map(place).collect();
@@ -55,7 +76,10 @@ impl Pools {
         let aged = |used: f64, held: f64| (used + held * seconds) * kept;
         self.used = (aged(self.used.0, self.held.0), aged(self.used.1, self.held.1));
         self.held = (large as f64, (large + small) as f64);
-        self.large_share = if self.used.1 > 0.0 { self.used.0 / self.used.1 } else { 0.0 };
+        let recent = if self.used.1 > 0.0 { self.used.0 / self.used.1 } else { 0.0 };
+        // Yesterday's large jobs must not keep nodes idle while jobs wait that cannot borrow them.
+        self.large_share =
+            recent.min(1.0 - self.confined_gpus as f64 / self.all_gpus.max(1) as f64);
     }
 
     /// What CPU jobs can hold without borrowing.

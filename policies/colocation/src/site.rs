@@ -21,9 +21,7 @@ impl Site {
 
     pub fn update(&mut self, round: &Round) {
         self.residents.update(round);
-        if round.layout_changed() {
-            self.pools.lay_out(&self.config, round.cluster());
-        }
+        self.pools.update(&self.config, round);
     }
 
     /// The cores that CPU jobs could still take on a node without borrowing, if they are free.
