@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{GpuId, Mib, NodeId, ScopeId, Span, StopMode};
 
 /// What a node can do besides starting jobs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capabilities {
     pub restart: bool,
     pub checkpoint: bool,
@@ -17,6 +17,7 @@ pub struct Capabilities {
     pub resize: bool,
     pub throttle_memory: bool,
     pub throttle_network: bool,
+    pub measure_memory: bool,
 }
 
 impl Capabilities {
@@ -55,6 +56,11 @@ pub struct Node {
     pub labels: Vec<String>,
     pub capabilities: Capabilities,
     pub attributes: BTreeMap<String, String>,
+}
+
+impl Node {
+    /// The attribute that gives its memory bandwidth in GB/s.
+    pub const MEMORY_BANDWIDTH: &str = "mem_bw_gbs";
 }
 
 /// Where a job may run.

@@ -1,5 +1,8 @@
 //! Runs the engine on a virtual clock. A policy sees only what it could see live.
 
+mod bus;
+mod contention;
+mod history;
 mod layout;
 mod life;
 mod metrics;
@@ -7,9 +10,11 @@ mod pairs;
 mod sample;
 mod scenario;
 pub mod sharing_tree;
+mod stint;
 mod story;
 mod table;
 mod trace;
+mod work;
 mod world;
 
 use std::io::Write;
