@@ -66,7 +66,8 @@ fn a_cpu_job_gets_a_quarter_of_the_link_beside_distributed_training() {
     daemon.open_gate("copy");
     let seconds: f64 = daemon.await_line("copied").parse().unwrap();
     println!("4 Mbit took {seconds:.2} s, and {} s from training", daemon.await_line("training"));
-    assert!(seconds > 1.8, "4 Mbit at 2 Mbit/s took {seconds} s");
+    // HTB lets a last burst of up to 64 KiB go on credit.
+    assert!(seconds > 1.5, "4 Mbit at 2 Mbit/s took {seconds} s");
 
     daemon.open_gate("trained");
     daemon.await_state(training, State::Completed);
