@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde::Serialize;
 
+use super::beside::{self, Served};
 use super::output::{self, complain};
 use super::workload::{self, Workload};
 use crate::engine::Policy;
@@ -37,6 +38,8 @@ pub struct Flags {
     /// How fast other pairs run
     #[arg(long, value_name = "HOW", default_value = "model")]
     unmeasured_pairs: Unmeasured,
+    #[command(flatten)]
+    beside: beside::Flags,
     /// Also time the decisions, which makes the output differ from run to run
     #[arg(long)]
     timing: bool,
@@ -54,6 +57,7 @@ pub struct Experiment {
     pub workload: Workload,
     pub oracle: bool,
     options: sim::Options,
+    served: Option<Served>,
     sandbox: Sandbox,
 }
 
@@ -65,6 +69,8 @@ pub struct Report {
     pub metrics: Metrics,
     pub skipped_by_reason: BTreeMap<String, usize>,
     pub oracle: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub services: Option<Served>,
 }
 
 impl Flags {
@@ -76,6 +82,7 @@ impl Flags {
                 .workload
                 .files()
                 .chain(self.pair_speeds.as_deref())
+                .chain(self.beside.services.as_deref())
                 .flat_map(Path::canonicalize);
             ensure!(
                 !inputs.any(|input| input == output),
@@ -85,19 +92,24 @@ impl Flags {
         }
         let pairs =
             self.pair_speeds.as_deref().map(PairSpeeds::read).transpose()?.unwrap_or_default();
+        let workload = self.workload.load()?;
+        let sandbox = Sandbox::new(&sandbox::Options {
+            cache_dir: crate::paths::code_cache(),
+            backstop: None,
+        })?;
+        let (services, served) = self.beside.simulate(&sandbox, &workload.layout)?.unzip();
         Ok(Experiment {
-            workload: self.workload.load()?,
+            workload,
             oracle: self.workload.oracle,
             options: sim::Options {
                 rules: Rules { min_run: self.min_run_s, ..Rules::default() },
                 costs: Costs { checkpoint: self.checkpoint_s, resume: self.resume_s },
                 pairs: pairs.or_else(self.unmeasured_pairs),
+                services,
                 timing: self.timing,
             },
-            sandbox: Sandbox::new(&sandbox::Options {
-                cache_dir: crate::paths::code_cache(),
-                backstop: None,
-            })?,
+            served,
+            sandbox,
         })
     }
 }
@@ -129,7 +141,9 @@ impl Experiment {
         for (_, refusal) in &schedule.skipped {
             *skipped_by_reason.entry(refusal.to_string()).or_default() += 1;
         }
-        Report { policy, metrics, skipped_by_reason, oracle: self.oracle }
+        let lacked_gpu_s = schedule.services_lacked_gpu_s;
+        let services = self.served.clone().map(|served| Served { lacked_gpu_s, ..served });
+        Report { policy, metrics, skipped_by_reason, oracle: self.oracle, services }
     }
 }
 

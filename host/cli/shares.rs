@@ -47,8 +47,8 @@ fn listing(shares: &[Share], window: Span) -> String {
     let header =
         ["TENANT", "WEIGHT", "QUOTA", "HOLDS", "WAITS FOR", "RECEIVED", "DESERVED", "FAIRNESS"];
     format!(
-        "{}\n\nQuotas and holdings are GPUs. Fairness is GPU time received over deserved in the last {window};\n\
-         below 1, sharing did the tenant harm.",
+        "{}\n\nQuotas and holdings are GPUs. Fairness is GPU time received over deserved since the full hour\n\
+         before the last {window}; below 1, sharing did the tenant harm.",
         table(header, rows)
     )
 }

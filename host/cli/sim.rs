@@ -43,7 +43,7 @@ pub fn run(options: &Options) -> Result<()> {
     options.output.print(&report, describe)
 }
 
-fn describe(Report { policy, metrics, oracle, .. }: &Report) -> String {
+fn describe(Report { policy, metrics, oracle, services, .. }: &Report) -> String {
     let time = |seconds: f64| {
         Some(format!("{seconds:.2} s ({})", Span::from_secs_f64(seconds).unwrap_or_default()))
     };
@@ -66,6 +66,25 @@ fn describe(Report { policy, metrics, oracle, .. }: &Report) -> String {
         ("jobs below a fair share", Some(percent(metrics.job_sharing_loss))),
         ("tenant-days below theirs", Some(percent(metrics.tenant_unfairness))),
         ("utilisation of held GPUs", metrics.gpu_utilization.map(percent)),
+        (
+            "services held",
+            services.as_ref().map(|it| {
+                format!(
+                    "{:.1} GPUs and {:.1} cores on average, under {}",
+                    it.mean_gpus, it.mean_cores, it.policy
+                )
+            }),
+        ),
+        (
+            "services missed",
+            services.as_ref().map(|it| {
+                format!(
+                    "{:.3}% of requests, not counting {:.0} GPU-seconds of waiting for jobs",
+                    it.missed * 100.0,
+                    it.lacked_gpu_s
+                )
+            }),
+        ),
         ("99th percentile decision", metrics.decide_p99_us.map(|micros| format!("{micros:.1} µs"))),
     ])
 }

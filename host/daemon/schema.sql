@@ -26,3 +26,6 @@ CREATE TABLE blobs (policy TEXT PRIMARY KEY, bytes BLOB NOT NULL) STRICT;
 
 -- Services, prefixes and queries, each after what it needs.
 CREATE TABLE services (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, definition TEXT NOT NULL) STRICT;
+
+-- Each change in a tenant's weight, from which the accounts are worked out.
+CREATE TABLE weights (id INTEGER PRIMARY KEY, weighing TEXT NOT NULL) STRICT;

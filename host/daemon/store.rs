@@ -37,6 +37,14 @@ pub struct Appointment {
     pub since: Time,
 }
 
+/// A change in a tenant's weight.
+#[derive(Serialize, Deserialize)]
+pub struct Weighing {
+    pub at: Time,
+    pub tenant: String,
+    pub weight: f64,
+}
+
 /// Everything that a daemon needs at its start.
 pub struct Contents {
     /// By id.
@@ -46,6 +54,8 @@ pub struct Contents {
     /// Newest first.
     pub ejections: Vec<(World, Ejection)>,
     pub services: Vec<Definition>,
+    /// Oldest first.
+    pub weights: Vec<Weighing>,
     pub blobs: Vec<(String, Arc<[u8]>)>,
 }
 
@@ -57,6 +67,7 @@ pub struct Changes<'a> {
     /// Oldest first.
     pub ejections: &'a [(World, Ejection)],
     pub blobs: Vec<(&'a str, &'a [u8])>,
+    pub weights: &'a [Weighing],
     /// Ended jobs with a lower sequence number are forgotten.
     pub oldest_kept: u64,
 }
@@ -142,6 +153,8 @@ impl Store {
             )?,
             services: self
                 .all("SELECT definition FROM services ORDER BY id", [], |row| json(row, 0))?,
+            weights: self
+                .all("SELECT weighing FROM weights ORDER BY id", [], |row| json(row, 0))?,
             blobs: self.all("SELECT policy, bytes FROM blobs", [], |row| {
                 Ok((row.get(0)?, row.get::<_, Vec<u8>>(1)?.into()))
             })?,
@@ -235,6 +248,9 @@ impl Store {
         }
         for (policy, bytes) in &changes.blobs {
             run("INSERT OR REPLACE INTO blobs VALUES (?1, ?2)", params![policy, bytes])?;
+        }
+        for weighing in changes.weights {
+            run("INSERT INTO weights (weighing) VALUES (?1)", params![Json(weighing)])?;
         }
         let forgotten = transaction
             .prepare_cached("DELETE FROM jobs WHERE sequence < ?1 RETURNING id")?

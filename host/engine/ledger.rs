@@ -158,6 +158,10 @@ impl Ledger {
         self.positions.keys().map(String::as_str)
     }
 
+    pub fn weight(&self, tenant: &str) -> Option<f64> {
+        self.positions.get(tenant).map(|&position| self.accounts[position].weight)
+    }
+
     /// In GPUs.
     pub fn quota(&self, tenant: &str) -> f64 {
         self.positions.get(tenant).map_or(0.0, |&position| self.accounts[position].quota)

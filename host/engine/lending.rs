@@ -1,9 +1,13 @@
 //! Takes cores and GPUs away from jobs, for work that no job policy schedules.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use super::{Engine, fallback};
+use super::{Engine, Identity, fallback};
 use crate::model::{Action, Event, Job, JobId, NodeId, Phase, Plan, Slot, Time};
+
+static HOST: LazyLock<Arc<Identity>> = LazyLock::new(|| {
+    Arc::new(Identity { name: "host".into(), ..Identity::clone(&fallback::IDENTITY) })
+});
 
 impl Engine {
     /// Policies see a node with that many cores fewer. Jobs that hold them run on.
@@ -28,11 +32,16 @@ impl Engine {
         job.status.allocation.iter().all(can_stop).then_some(job.status.stoppable_from)
     }
 
-    /// Stops a job in the host's own name, under the same rules as for any plan.
-    pub fn evict(&mut self, id: JobId, reason: &str) {
-        let mode = self.job(id).and_then(|job| job.request.interrupt.mode());
-        let plan =
-            mode.map(|mode| Plan { actions: vec![Action::Stop(id, mode)], reason: reason.into() });
-        self.carry_out(&fallback::IDENTITY, plan.into_iter().collect());
+    /// Stops a job in the host's own name, under the same rules as for any plan. If it is too soon for
+    /// that, returns when to try again.
+    pub fn evict(&mut self, id: JobId) -> Option<Time> {
+        let job = self.job(id)?;
+        let (from, mode) = (self.evictable_from(job)?, job.request.interrupt.mode()?);
+        if from > self.now {
+            return Some(from);
+        }
+        let reason = "an inference service needs its place".into();
+        self.carry_out(&HOST, vec![Plan { actions: vec![Action::Stop(id, mode)], reason }]);
+        None
     }
 }

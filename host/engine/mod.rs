@@ -68,6 +68,8 @@ pub enum Effect {
     Kill(JobId),
     Changed(Arc<Job>),
     Ended(Arc<PastJob>),
+    /// A tenant's weight has changed.
+    Weighed(Arc<Tenant>),
     Rejected(Arc<Rejection>),
     Ejected(Box<Ejection>),
     /// The policy of this name has replaced its blob.
@@ -158,8 +160,11 @@ impl Engine {
 
     pub fn set_tenant(&mut self, tenant: Tenant) {
         let now = self.now;
-        self.records_mut().ledger.set_weight(now, &tenant.name, tenant.weight);
         let tenant = Arc::new(tenant);
+        if self.records.ledger.weight(&tenant.name) != Some(tenant.weight) {
+            self.records_mut().ledger.set_weight(now, &tenant.name, tenant.weight);
+            self.effects.push(Effect::Weighed(tenant.clone()));
+        }
         self.cluster.tenants.insert(tenant.name.clone(), tenant.clone());
         self.emit(Event::TenantChanged(tenant));
     }

@@ -9,6 +9,7 @@ mod metrics;
 mod pairs;
 mod sample;
 mod scenario;
+mod services;
 pub mod sharing_tree;
 mod stint;
 mod story;
@@ -28,11 +29,13 @@ pub use metrics::Metrics;
 pub use pairs::{PairSpeeds, Unmeasured};
 pub use sample::sample_trace;
 pub use scenario::Scenario;
+pub use services::Demand;
+use services::Lender;
 pub use trace::{Assumptions, DateOrder, Dialect, Format, Mapping, Trace, TraceJob, Truth};
 use world::World;
 
 use crate::engine::{Effect, Ejection, Policy, Refusal};
-use crate::model::{Rules, Time};
+use crate::model::{Rules, Span, Time};
 
 /// How often in a row a policy may wake itself, with no job arriving or ending, before the
 /// simulation gives up on it.
@@ -43,6 +46,7 @@ pub struct Options {
     pub rules: Rules,
     pub costs: Costs,
     pub pairs: PairSpeeds,
+    pub services: Option<Demand>,
     /// Whether to time decisions with the wall clock.
     pub timing: bool,
 }
@@ -64,6 +68,8 @@ pub struct Schedule<'a> {
     pub lives: Vec<Life<'a>>,
     /// Jobs that could never run on this cluster.
     pub skipped: Vec<(&'a TraceJob, Refusal)>,
+    /// The GPU-seconds for which services waited for jobs to leave.
+    pub services_lacked_gpu_s: f64,
     decision_times: Vec<Duration>,
 }
 
@@ -79,6 +85,8 @@ pub fn simulate(
     let mut world = World::new(start, layout, options);
     world.remember(history);
     world.engine.install(policy);
+    let mut lender = options.services.as_ref().map(|demand| Lender::new(demand, start));
+    let mut last_turn = start;
     let mut arrivals = jobs.iter().peekable();
     let (mut skipped, mut decision_times, mut idle_wakes) = (Vec::new(), Vec::new(), 0);
 
@@ -90,17 +98,28 @@ pub fn simulate(
             name()
         );
         let turn = arrivals.peek().map(|job| job.submit).into_iter().chain(world.next_turn()).min();
-        let Some(now) = turn.into_iter().chain(world.engine.next_wake()).min() else {
+        // A day in which only the services changed will repeat itself.
+        let look = lender
+            .as_ref()
+            .map(|lender| lender.next_look)
+            .filter(|&look| turn.is_some() || look - last_turn <= Span::DAY);
+        let Some(now) = turn.into_iter().chain(world.engine.next_wake()).chain(look).min() else {
             let waiting = crate::text::count(world.engine.cluster().jobs.len(), "job");
-            bail!("policy `{}` left {waiting} waiting for ever", world.engine.identity().name);
+            let cause = if lender.is_some() { ", or the services leave too little" } else { "" };
+            bail!(
+                "policy `{}` left {waiting} waiting for ever{cause}",
+                world.engine.identity().name
+            );
         };
-        idle_wakes = if turn == Some(now) { 0 } else { idle_wakes + 1 };
+        (idle_wakes, last_turn) =
+            if turn == Some(now) { (0, now) } else { (idle_wakes + 1, last_turn) };
 
         world.advance(now)?;
         progress(skipped.len() + world.lives.len() - world.engine.cluster().jobs.len());
         while let Some(job) = arrivals.next_if(|job| job.submit == now) {
             skipped.extend(world.submit(job).err().map(|refusal| (job, refusal)));
         }
+        lender.iter_mut().for_each(|lender| lender.review(&mut world.engine));
         let started = options.timing.then(Instant::now);
         world.engine.schedule();
         decision_times.extend(started.map(|started| started.elapsed()));
@@ -116,7 +135,8 @@ pub fn simulate(
             job.id
         );
     }
-    Ok(Schedule { layout, lives: world.lives, skipped, decision_times })
+    let services_lacked_gpu_s = lender.map_or(0.0, |lender| lender.lacked_gpu_s);
+    Ok(Schedule { layout, lives: world.lives, skipped, services_lacked_gpu_s, decision_times })
 }
 
 fn report(Ejection { at, name, fault, .. }: &Ejection) -> String {

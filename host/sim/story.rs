@@ -86,7 +86,11 @@ impl Story {
                         ejection.fault.reason,
                     ));
                 }
-                Effect::Changed(_) | Effect::Kill(_) | Effect::Saved(_) | Effect::Train(_) => {}
+                Effect::Changed(_)
+                | Effect::Kill(_)
+                | Effect::Saved(_)
+                | Effect::Weighed(_)
+                | Effect::Train(_) => {}
             }
         }
     }

@@ -200,3 +200,34 @@ fn the_example_in_the_readme_runs() {
         "12 finished, 0 skipped",
     );
 }
+
+#[test]
+fn a_service_takes_the_gpu_by_day_and_leaves_it_to_jobs_by_night() {
+    // A GPU's batch gathers within a window from 06:00 to 18:00.
+    let service = "[[services]]\nname = 's'\nslo_ms = 200000\nrate = 0.2\nbatch = [20]\nlatency_ms = [100]\n\
+                   cpu_batch = [20]\ncpu_latency_ms = [1000]";
+    let trace =
+        |interrupt| format!("job_id,submit_s,duration_s,gpus,interrupt\nj,0,36000,1,{interrupt}");
+    let beside = |interrupt| {
+        let simulation = Simulation::of(trace(interrupt), ONE_GPU);
+        fs::write(simulation.0.path().join("services.toml"), service).unwrap();
+        simulation
+    };
+    let flags = "--policy fifo --services services.toml";
+    let (metrics, runs) = beside("checkpoint").run(flags);
+    let hours = |run: &String| {
+        [1, 2].map(|at| run.split(',').nth(at).unwrap().parse::<f64>().unwrap() / 3_600.0)
+    };
+    assert!(runs.iter().map(hours).all(|[start, end]| end < 9.0 || start > 15.0), "{runs:?}");
+    let services = &metrics["services"];
+    assert!((0.4..0.8).contains(&services["mean_gpus"].as_f64().unwrap()), "{services}");
+    assert!(services["lacked_gpu_s"].as_f64() < Some(1_000.0), "{services}");
+
+    let (metrics, runs) = beside("never").run(flags);
+    assert_eq!(runs.len(), 1);
+    assert!(metrics["services"]["lacked_gpu_s"].as_f64() > Some(3_600.0), "{metrics}");
+    fails(
+        &mut beside("never").command(&format!("{flags} --serving-set cores=false")),
+        "the services leave too little",
+    );
+}

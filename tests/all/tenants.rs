@@ -85,3 +85,17 @@ fn a_reload_changes_tenants_and_a_bad_file_changes_nothing() {
     until("it has reloaded", || quotas(&daemon) == ["a=0", "c=4"]);
     daemon.await_state(daemon.submit("--tenant c --gpus 4", "true"), State::Completed);
 }
+
+#[test]
+fn what_a_tenant_deserved_is_not_rewritten_by_a_restart_with_other_weights() {
+    let mut daemon =
+        Daemon::with_virtual_gpus(4, "tenants = [{name = 'a'}, {name = 'b', weight = 3}]");
+    daemon.await_state(daemon.submit("--tenant a --gpus 4", "true"), State::Completed);
+    daemon.stop(Signal::SIGTERM);
+    daemon
+        .write("config.toml", daemon.read("config.toml").replace(", {name = 'b', weight = 3}", ""));
+    daemon.start();
+    let [a] = &shares(&daemon)[..] else { panic!("one tenant is left") };
+    assert_eq!(a.quota_gpus, 4.0);
+    assert!((a.received_gpu_s / a.deserved_gpu_s - 4.0).abs() < 0.5, "{a:?}");
+}

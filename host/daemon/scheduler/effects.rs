@@ -3,6 +3,7 @@
 use super::{Deed, Scheduler};
 use crate::api::Run;
 use crate::daemon::record::{Attempt, Ending};
+use crate::daemon::store::Weighing;
 use crate::engine::{Effect, Warrant};
 use crate::model::{Job, JobId, Outcome, PastJob, Phase, Throttle};
 use crate::node::attempt::Wish;
@@ -53,6 +54,11 @@ impl Scheduler {
                 }
                 Effect::Changed(job) => self.mirror(&job),
                 Effect::Ended(past) => self.conclude(&past),
+                Effect::Weighed(tenant) => self.unsaved.weights.push(Weighing {
+                    at: self.engine.now(),
+                    tenant: tenant.name.clone(),
+                    weight: tenant.weight,
+                }),
                 Effect::Rejected(rejection) => {
                     tracing::warn!("a plan was rejected: {}", rejection.detail)
                 }

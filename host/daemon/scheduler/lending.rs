@@ -12,8 +12,6 @@ use super::Scheduler;
 use crate::model::{Job, NodeId, Phase, Time};
 use crate::node::health::Health;
 
-const EVICTION: &str = "an inference service needs its place";
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Asset {
     /// By position.
@@ -36,10 +34,22 @@ pub enum Offer {
 
 pub type Offers = BTreeMap<Asset, Offer>;
 
+/// What speaks against serving on cores.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pressure {
+    pub cpu_jobs_wait: bool,
+    /// The part of the memory bandwidth that is in use.
+    pub memory: Option<f64>,
+}
+
+/// Each change makes the serving policy plan again, so it is measured coarsely.
+const PRESSURE_STEPS: f64 = 4.0;
+
 #[derive(Default)]
 pub(super) struct Lending {
     /// Empty until something is served.
     offers: watch::Sender<Offers>,
+    pressure: watch::Sender<Pressure>,
     claims: BTreeMap<Asset, Ticket>,
     /// GPUs that no job may get.
     pub withheld: BTreeSet<usize>,
@@ -60,11 +70,14 @@ impl Lending {
 }
 
 impl Scheduler {
-    pub fn offer_assets(&mut self, assets: Vec<Asset>) -> watch::Receiver<Offers> {
+    pub fn offer_assets(
+        &mut self,
+        assets: Vec<Asset>,
+    ) -> (watch::Receiver<Offers>, watch::Receiver<Pressure>) {
         self.lending
             .offers
             .send_replace(assets.into_iter().map(|asset| (asset, Offer::Unusable)).collect());
-        self.lending.offers.subscribe()
+        (self.lending.offers.subscribe(), self.lending.pressure.subscribe())
     }
 
     pub fn claim(&mut self, asset: Asset, ticket: Ticket) {
@@ -92,6 +105,7 @@ impl Scheduler {
                 Asset::Core(core) => cores.push(core),
             }
         }
+        self.review_pressure();
         let mut offers = self.review_gpus(&gpus, &holders);
         offers.extend(self.review_cores(&cores, &holders));
         self.lending.offers.send_if_modified(|known| std::mem::replace(known, offers) != *known);
@@ -172,9 +186,23 @@ impl Scheduler {
     }
 
     fn evict(&mut self, job: &Job) {
-        match self.engine.job(job.id).and_then(|job| self.engine.evictable_from(job)) {
-            Some(from) if from <= self.engine.now() => self.engine.evict(job.id, EVICTION),
-            from => self.lending.next_look = from.into_iter().chain(self.lending.next_look).min(),
-        }
+        let later = self.engine.evict(job.id);
+        self.lending.next_look = later.into_iter().chain(self.lending.next_look).min();
+    }
+
+    fn review_pressure(&self) {
+        let (cluster, records) = (self.engine.cluster(), self.engine.records());
+        let wants_cores = |job: &Arc<Job>| {
+            job.status.phase == Phase::Waiting && job.request.gpus == 0 && job.request.cpus > 0
+        };
+        let in_use = records.memory_traffic.get(&NodeId(0)).zip(self.config.mem_bw_gbs);
+        let pressure = Pressure {
+            cpu_jobs_wait: cluster.jobs.values().any(wants_cores),
+            memory: in_use
+                .map(|(used, all)| (used / all * PRESSURE_STEPS).floor() / PRESSURE_STEPS),
+        };
+        self.lending
+            .pressure
+            .send_if_modified(|known| std::mem::replace(known, pressure) != pressure);
     }
 }

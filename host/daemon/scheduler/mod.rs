@@ -20,7 +20,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-pub use lending::{Asset, Offer, Offers, Ticket};
+pub use lending::{Asset, Offer, Offers, Pressure, Ticket};
 pub use office::Seating;
 pub use recovery::Parts;
 pub use requests::SubmitError;
@@ -30,7 +30,7 @@ use tokio::sync::oneshot;
 use super::config::Config;
 use super::record::Record;
 use super::state_dir::StateDir;
-use super::store::{Changes, Store};
+use super::store::{Changes, Store, Weighing};
 use crate::engine::{Ejection, Engine};
 use crate::model::{JobId, Span, Time};
 use crate::node::attempt::{self, Files, Wish};
@@ -103,6 +103,7 @@ struct Unsaved {
     policies: bool,
     ejections: Vec<(World, Ejection)>,
     blobs: BTreeSet<String>,
+    weights: Vec<Weighing>,
     /// Why the last write failed.
     failure: Option<String>,
 }
@@ -216,8 +217,13 @@ impl Scheduler {
 
     /// What cannot be written now is kept, and tried again.
     fn save(&mut self) -> Result<(), String> {
-        let Unsaved { jobs, policies, ejections, blobs, failure } = &self.unsaved;
-        if jobs.is_empty() && !policies && ejections.is_empty() && blobs.is_empty() {
+        let Unsaved { jobs, policies, ejections, blobs, weights, failure } = &self.unsaved;
+        if jobs.is_empty()
+            && !policies
+            && ejections.is_empty()
+            && blobs.is_empty()
+            && weights.is_empty()
+        {
             return Ok(());
         }
         let records = self.engine.records();
@@ -225,6 +231,7 @@ impl Scheduler {
             jobs: jobs.iter().filter_map(|id| self.jobs.get(id)).collect(),
             policies: policies.then(|| self.appointments()),
             ejections,
+            weights,
             blobs: blobs
                 .iter()
                 .filter_map(|name| Some((name.as_str(), records.blobs.get(name)?.as_ref())))

@@ -14,8 +14,8 @@ use crate::daemon::library::{Either, Loaded};
 use crate::daemon::machine::Machine;
 use crate::daemon::record::Record;
 use crate::daemon::state_dir::StateDir;
-use crate::daemon::store::{Appointment, Contents, Store};
-use crate::engine::{Engine, Journal};
+use crate::daemon::store::{Appointment, Contents, Store, Weighing};
+use crate::engine::{Engine, Journal, Ledger};
 use crate::model::{JobId, Mib, Node, NodeId, Phase, Slot, Status, Throttle, Time};
 use crate::node::attempt::{self, Origin, Remains, Wish};
 use crate::node::cgroup::Cgroup;
@@ -65,8 +65,7 @@ impl Scheduler {
             }
         }
         let bandwidth = machine.bandwidth(&config, state.prefix())?;
-        let (mut engine, clock) =
-            remember(&config, machine.node(&config, &bandwidth), &contents.jobs);
+        let (mut engine, clock) = remember(&config, machine.node(&config, &bandwidth), &contents);
         engine.records_mut().blobs.extend(contents.blobs);
 
         let sampler = Sampler::new(machine.driver, &machine.devices, config.warm_up);
@@ -254,7 +253,11 @@ impl Scheduler {
 }
 
 /// An engine with the history and the accounts that the stored jobs add up to.
-fn remember(config: &Config, node: Node, jobs: &[Record]) -> (Engine, Clock) {
+fn remember(
+    config: &Config,
+    node: Node,
+    Contents { jobs, weights, .. }: &Contents,
+) -> (Engine, Clock) {
     let mut journal = Journal::default();
     for record in jobs {
         let runs = record.progress.runs.iter().map(|run| (run.start_s, run.end_s));
@@ -267,17 +270,27 @@ fn remember(config: &Config, node: Node, jobs: &[Record]) -> (Engine, Clock) {
     }
     let first =
         jobs.iter().map(|record| record.submitted).min().unwrap_or_else(crate::node::wall_clock);
-    let mut engine = Engine::new(first, config.rules(), vec![node], config.tenants());
+    let mut engine = Engine::new(first, config.rules(), vec![node], Vec::new());
     let records = engine.records_mut();
-    let mut latest = first;
+    let (mut latest, mut weights) = (first, weights.iter().peekable());
+    let mut weigh_until = |ledger: &mut Ledger, time| {
+        while let Some(Weighing { at, tenant, weight }) = weights.next_if(|it| it.at <= time) {
+            ledger.set_weight(first.max(*at), tenant, *weight);
+            latest = latest.max(*at);
+        }
+    };
+    let mut last_entry = first;
     for (time, job, entry) in journal.in_order() {
+        weigh_until(&mut records.ledger, time);
         records.ledger.record(time, job, entry);
-        latest = time;
+        last_entry = time;
     }
+    weigh_until(&mut records.ledger, Time(u64::MAX));
     let mut history: Vec<_> = jobs.iter().filter_map(Record::past).map(Arc::new).collect();
     history.sort_by_key(|past| past.sequence);
     history.into_iter().for_each(|past| records.remember(past));
-    let clock = Clock::starting_no_earlier_than(latest);
+    let clock = Clock::starting_no_earlier_than(latest.max(last_entry));
     engine.advance(clock.now());
+    config.tenants().into_iter().for_each(|tenant| engine.set_tenant(tenant));
     (engine, clock)
 }

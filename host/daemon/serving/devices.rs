@@ -5,12 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nix::sched::{CpuSet, sched_getaffinity};
-use nix::unistd::Pid;
 use tokio::sync::watch;
 
 use super::{Desk, Server};
-use crate::daemon::scheduler::{Asset, Offer, Offers, Ticket};
+use crate::daemon::scheduler::{Asset, Offer, Offers, Pressure, Ticket};
 use crate::serving::{Availability, Device, DeviceClass, DeviceId};
 
 const CORE_KIND: &str = "CPU core";
@@ -137,8 +135,10 @@ impl Server {
                 gpu.memory,
             )
         });
-        let cores =
-            own_cores().into_iter().rev().take(most(config.serving_cores).min(most(config.cpus)));
+        let cores = crate::node::cores::own()
+            .into_iter()
+            .rev()
+            .take(most(config.serving_cores).min(most(config.cpus)));
         let cores = cores.map(|core| {
             (Asset::Core(core), format!("core {core}"), CORE_KIND.into(), DeviceClass::Cpu, None)
         });
@@ -166,15 +166,30 @@ impl Server {
         });
         let all: BTreeMap<_, _> = seats.collect();
         let assets = all.values().map(|seat| seat.asset).collect();
-        let mut offers = self.scheduler.call(|scheduler| scheduler.offer_assets(assets)).await?;
+        let (mut offers, mut pressure) =
+            self.scheduler.call(|scheduler| scheduler.offer_assets(assets)).await?;
         self.with(|desk| {
             desk.seats = Seats { all, offers: Some(offers.clone()), tickets: 0 };
             self.follow_offers(desk);
         });
         let server = self.clone();
         self.runtime.spawn(async move {
-            while offers.changed().await.is_ok() {
-                server.with(|desk| server.follow_offers(desk));
+            loop {
+                let attributes = attributes(*pressure.borrow_and_update());
+                server.with(|desk| {
+                    let cores = desk
+                        .seats
+                        .all
+                        .values_mut()
+                        .filter(|seat| seat.device.class == DeviceClass::Cpu);
+                    cores.for_each(|core| core.device.attributes.clone_from(&attributes));
+                    server.follow_offers(desk)
+                });
+                tokio::select! {
+                    Ok(()) = offers.changed() => {}
+                    Ok(()) = pressure.changed() => {}
+                    else => break,
+                }
             }
         });
         Ok(())
@@ -263,8 +278,11 @@ impl Server {
     }
 }
 
-/// Those on which the daemon may run.
-fn own_cores() -> Vec<usize> {
-    let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
-    (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect()
+/// As `wit/serving-policy.wit` names them.
+fn attributes(pressure: Pressure) -> BTreeMap<String, String> {
+    let known = [
+        ("waiting_cpu_jobs", pressure.cpu_jobs_wait.then_some(1.0)),
+        ("memory_pressure", pressure.memory),
+    ];
+    known.into_iter().filter_map(|(key, value)| Some((key.into(), value?.to_string()))).collect()
 }

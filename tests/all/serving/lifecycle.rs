@@ -1,6 +1,7 @@
 //! Adding and removing services, and their devices coming from jobs and going back.
 
 use hotberth::api::{Measured, State};
+use hotberth::model::Span;
 use hotberth::serving::DeviceClass;
 
 use crate::support::{ANY_PORT, Daemon, assert_contains, emulated, fails, process_state, until};
@@ -122,4 +123,21 @@ fn a_quiet_service_moves_to_a_core_and_back_without_a_failed_request() {
         until("it is on the GPU", || is_only_on(DeviceClass::Gpu))
     });
     assert_eq!((daemon.job(job).state, daemon.service("model").tally.dropped), (State::Waiting, 0));
+}
+
+#[test]
+fn a_quiet_service_keeps_its_gpu_while_jobs_wait_for_cores_and_another_is_idle() {
+    let daemon = Daemon::with_virtual_gpus(2, &format!("{ANY_PORT}cpus = 2\nserving_cores = 1"));
+    daemon.run("policy use colocation-serving --set calm=500ms");
+    let worker = "slo_ms = 20000\nworker = { emulate = true, devices = ['gpu', 'cpu'] }";
+    daemon.submit("--gpus 0 --cpus 1", "gate never");
+    let waiting = daemon.submit("--gpus 0 --cpus 2", "true");
+    daemon.serve(&emulated("model", worker));
+    let is_only_on =
+        |class| matches!(&daemon.service("model").replicas[..], [only] if only.class == class);
+    let calm_long_over = daemon.job(1).ran_for_s + Span::from_secs(4);
+    daemon.await_job(1, |job| job.ran_for_s > calm_long_over);
+    assert!(is_only_on(DeviceClass::Gpu));
+    daemon.run(&format!("cancel {waiting}"));
+    until("it is on a core", || is_only_on(DeviceClass::Cpu));
 }

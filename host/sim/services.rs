@@ -1,0 +1,143 @@
+//! Inference services beside the jobs. As on the daemon, they outrank jobs for GPUs and cores.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use crate::engine::Engine;
+use crate::model::{Gpu, GpuId, Job, NodeId, Phase, Span, Time};
+use crate::serving::sim::{Holding, Report};
+
+/// What services hold at each time of day, from a simulation of their own.
+#[derive(Clone, Debug)]
+pub struct Demand(Vec<(Span, Holding)>);
+
+impl Demand {
+    /// From a run that stood for one day, and lasted `day`.
+    pub fn new(report: &Report, day: Span) -> Self {
+        let stretch = |time: Time| Span((time.0 as f64 * Span::DAY.0 as f64 / day.0 as f64) as u64);
+        let steps = report.holdings.iter().map(|&(time, holding)| (stretch(time), holding));
+        Self(steps.filter(|&(time, _)| time < Span::DAY).collect())
+    }
+
+    /// With how long that lasts.
+    fn after(&self, elapsed: Span) -> (Holding, Span) {
+        let time = Span(elapsed.0 % Span::DAY.0);
+        let (past, coming) = self.0.split_at(self.0.partition_point(|&(from, _)| from <= time));
+        let until = coming.first().map_or(Span::DAY, |&(from, _)| from);
+        (past.last().map(|&(_, holding)| holding).unwrap_or_default(), until - time)
+    }
+}
+
+/// Gets from the jobs what services demand.
+pub struct Lender<'a> {
+    demand: &'a Demand,
+    start: Time,
+    /// Kept from new jobs, though an old one may have yet to leave.
+    gpus: Vec<GpuId>,
+    cores: BTreeMap<NodeId, u32>,
+    reviewed: Time,
+    pub next_look: Time,
+    lacking: Holding,
+    /// The GPU-seconds for which services waited for jobs to leave.
+    pub lacked_gpu_s: f64,
+}
+
+impl<'a> Lender<'a> {
+    pub fn new(demand: &'a Demand, start: Time) -> Self {
+        Self {
+            demand,
+            start,
+            gpus: Vec::new(),
+            cores: BTreeMap::new(),
+            reviewed: start,
+            next_look: start,
+            lacking: Holding::default(),
+            lacked_gpu_s: 0.0,
+        }
+    }
+
+    /// Comes before the policy's turn.
+    pub fn review(&mut self, engine: &mut Engine) {
+        let now = engine.now();
+        let elapsed = now - std::mem::replace(&mut self.reviewed, now);
+        self.lacked_gpu_s += f64::from(self.lacking.gpus) * elapsed.as_secs_f64();
+        if now < self.next_look && self.lacking == Holding::default() {
+            return;
+        }
+        let (wanted, lasts) = self.demand.after(now - self.start);
+        self.next_look = now + lasts;
+        let holders =
+            engine.cluster().jobs.values().filter(|job| job.status.phase != Phase::Waiting);
+        let holders: Vec<Arc<Job>> = holders.cloned().collect();
+        self.lacking = Holding {
+            gpus: self.take_gpus(engine, wanted.gpus, &holders),
+            cores: self.take_cores(engine, wanted.cores, &holders),
+        };
+    }
+
+    /// Free ones first, and then those of the latest jobs that may be stopped. Returns how many it lacks.
+    fn take_gpus(&mut self, engine: &mut Engine, wanted: u32, holders: &[Arc<Job>]) -> u32 {
+        let on = |gpu| holders.iter().filter(move |job| job.gpu_ids().any(|own| own == gpu));
+        let may_leave = |job: &Arc<Job>| {
+            job.status.phase == Phase::Stopping || engine.evictable_from(job).is_some()
+        };
+        let nodes = engine.cluster().nodes.iter();
+        let all = nodes.flat_map(|node| {
+            (0..node.gpus.len() as u32).map(|index| GpuId { node: node.id, index })
+        });
+        let mut chosen: Vec<GpuId> = all.filter(|&gpu| on(gpu).all(may_leave)).collect();
+        chosen.sort_by_cached_key(|&gpu| {
+            let latest = on(gpu).map(|job| job.id).min();
+            (latest.is_some(), !self.gpus.contains(&gpu), Reverse((latest, gpu)))
+        });
+        chosen.truncate(wanted as usize);
+
+        let before = BTreeSet::from_iter(std::mem::replace(&mut self.gpus, chosen.clone()));
+        for id in &before ^ &BTreeSet::from_iter(chosen.clone()) {
+            let gpu = engine.cluster().node(id.node).gpus[id.index as usize].clone();
+            engine.set_gpu(id, Gpu { ready: before.contains(&id), ..gpu });
+        }
+        chosen.iter().flat_map(|&gpu| on(gpu)).for_each(|job| self.evict(engine, job));
+        wanted - chosen.iter().filter(|&&gpu| on(gpu).next().is_none()).count() as u32
+    }
+
+    /// Each from the node that has most to spare. Returns how many it lacks.
+    fn take_cores(&mut self, engine: &mut Engine, wanted: u32, holders: &[Arc<Job>]) -> u32 {
+        let before = std::mem::take(&mut self.cores);
+        let lent = |node| before.get(&node).copied().unwrap_or(0);
+        let nodes = engine.cluster().nodes.iter();
+        let mut spare: BTreeMap<NodeId, u32> =
+            nodes.filter_map(|node| Some((node.id, node.cpus? + lent(node.id)))).collect();
+        if spare.is_empty() {
+            return 0;
+        }
+        for slot in holders.iter().flat_map(|job| &job.status.allocation) {
+            spare.entry(slot.node).and_modify(|cores| *cores = cores.saturating_sub(slot.cpus));
+        }
+        let mut lacking = wanted;
+        while lacking > 0 {
+            let taken = |node| self.cores.get(&node).copied().unwrap_or(0);
+            let offers = spare.iter_mut().filter(|(_, cores)| **cores > 0);
+            let best = offers.max_by_key(|(node, cores)| (taken(**node) < lent(**node), **cores));
+            let Some((&node, cores)) = best else { break };
+            *self.cores.entry(node).or_default() += 1;
+            (*cores, lacking) = (*cores - 1, lacking - 1);
+        }
+        for &node in spare.keys() {
+            engine.lend_cores(node, self.cores.get(&node).copied().unwrap_or(0));
+        }
+        let with_cores = || holders.iter().filter(|job| job.status.cpus() > 0);
+        if lacking > 0 && with_cores().all(|job| job.status.phase != Phase::Stopping) {
+            let latest = with_cores().rfind(|job| engine.evictable_from(job).is_some());
+            latest.into_iter().for_each(|job| self.evict(engine, job));
+        }
+        lacking
+    }
+
+    fn evict(&mut self, engine: &mut Engine, job: &Job) {
+        if let Some(later) = engine.evict(job.id) {
+            self.next_look = self.next_look.min(later);
+        }
+    }
+}
