@@ -17,6 +17,7 @@ const REQUESTS: f64 = 4e6;
 const MAX_DEVICES: u64 = 1_000;
 
 #[derive(Args)]
+#[group(id = "beside")]
 pub struct Flags {
     /// Inference services, as TOML, that take GPUs and cores as their load rises and falls each day
     #[arg(long, value_name = "FILE")]
