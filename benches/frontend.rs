@@ -83,7 +83,8 @@ pub fn overhead(criterion: &mut Criterion) {
     });
 }
 
-/// MiniLM with mean pooling on one core. It needs `SERVING_PYTHON`, with mlserver installed too.
+/// MiniLM with mean pooling on one core. It needs `SERVING_PYTHON`, with mlserver installed too,
+/// and a uvloop before 0.22, without which its parallel workers do not start.
 pub fn throughput(criterion: &mut Criterion) {
     let mut is_wanted = false;
     criterion.bench_function("throughput/making a request", |bencher| {

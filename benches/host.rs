@@ -87,6 +87,25 @@ pub fn restart(criterion: &mut Criterion) {
     }
 }
 
+/// The whole command, with 100,000 ended jobs stored. The peer is a command that lists next to nothing.
+pub fn listing(criterion: &mut Criterion) {
+    let mut daemon = None;
+    for command in ["jobs", "jobs --json", "jobs --all --last 100", "gpus"] {
+        with_tail(criterion, &format!("listing/{command}"), || {
+            let daemon = daemon.get_or_insert_with(|| {
+                let daemon = with_history(STORED_JOBS);
+                daemon.submit("", "gate never");
+                daemon.run("submit --array 10000 -- true");
+                daemon
+            });
+            let started = Instant::now();
+            daemon.run(command);
+            started.elapsed()
+        });
+    }
+    daemon.iter().for_each(|daemon| _ = daemon.run("drain"));
+}
+
 /// Copies of a job that really ran, a minute apart.
 fn with_history(jobs: u32) -> Daemon {
     let mut daemon = Daemon::with_virtual_gpus(1, "");

@@ -21,6 +21,7 @@ fn main() {
         scheduling::swap,
         host::launch,
         host::restart,
+        host::listing,
         host::sampling,
         frontend::overhead,
         frontend::throughput,

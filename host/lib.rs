@@ -17,6 +17,7 @@ pub mod engine;
 mod files;
 #[doc(hidden)]
 pub mod inference;
+mod journal;
 #[doc(hidden)]
 pub mod model;
 #[doc(hidden)]

@@ -1,4 +1,6 @@
-//! `hotberth cancel`
+//! `hotberth cancel`, `hold` and `release`
+
+use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -19,19 +21,37 @@ pub struct Options {
     format: Format,
 }
 
-/// One job that cannot be cancelled does not spare the others.
-pub fn run(options: &Options) -> Result<()> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verb {
+    Cancel,
+    Hold,
+    Release,
+}
+
+/// One job for which it fails does not spare the others.
+pub fn run(verb: Verb, options: &Options) -> Result<()> {
     let client = options.connection.client()?;
     let (mut jobs, mut failures) = (Vec::<Job>::new(), Vec::new());
-    // Latest first, or the room that one leaves would start the next just before its own cancellation.
-    let mut ids = options.ids.clone();
-    ids.sort_by_key(|&id| std::cmp::Reverse(id));
+    let mut ids = BTreeSet::from_iter(&options.ids).into_iter().collect::<Vec<_>>();
+    // Latest first, or the room that one leaves would start the next just before its own turn.
+    if verb != Verb::Release {
+        ids.reverse();
+    }
+    let route = match verb {
+        Verb::Cancel => "cancel",
+        Verb::Hold => "hold",
+        Verb::Release => "release",
+    };
     for id in ids {
-        match client.post(&format!("/v1/jobs/{id}/cancel"), &()) {
-            Ok(job) => jobs.insert(0, job),
+        match client.post(&format!("/v1/jobs/{id}/{route}"), &()) {
+            Ok(job) => jobs.push(job),
             Err(error) if error.is::<Unreachable>() => return Err(error),
-            Err(error) => failures.insert(0, error.to_string()),
+            Err(error) => failures.push(error.to_string()),
         }
+    }
+    if verb != Verb::Release {
+        jobs.reverse();
+        failures.reverse();
     }
     options.format.print(&jobs, |_| String::new())?;
     ensure!(failures.is_empty(), failures.join("\n       "));

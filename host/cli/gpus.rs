@@ -58,9 +58,11 @@ fn abilities(node: &Node) -> String {
     ])
 }
 
-fn listing(gpus: &[Gpu], node: &Node) -> String {
+pub fn listing(gpus: &[Gpu], node: &Node) -> String {
     let rows = gpus.iter().map(|gpu| {
         let state = match (&gpu.health, gpu.jobs.is_empty()) {
+            (Health::Ready, true) if gpu.drained.is_some() => "drained",
+            (Health::Ready, false) if gpu.drained.is_some() => "draining",
             (Health::Ready, true) if gpu.serving => "serving",
             (Health::Ready, true) => "free",
             (Health::Ready, false) => "busy",
@@ -91,7 +93,19 @@ fn listing(gpus: &[Gpu], node: &Node) -> String {
             "\nGPU {index} is {health}. To hand it out anyway: hotberth gpus --ignore {index}"
         )),
     });
-    let remarks: String = remarks.collect();
+    let drained = gpus.iter().filter(|_| node.drained.is_none()).filter_map(
+        |Gpu { index, drained, .. }| {
+            Some(format!(
+                "\nGPU {index} is {}. To undo that: hotberth resume {index}",
+                drained.as_ref()?
+            ))
+        },
+    );
+    let all_drained = node
+        .drained
+        .iter()
+        .map(|drain| format!("\nThe node is {drain}. To undo that: hotberth resume"));
+    let remarks: String = remarks.chain(drained).chain(all_drained).collect();
     table(["GPU", "MODEL", "STATE", "JOBS", "USE", "MEMORY", "UUID"], rows)
         + "\n\n"
         + &abilities(node)

@@ -6,9 +6,11 @@ mod capacity;
 mod compare;
 mod daemon;
 mod demo;
+mod drain;
 mod experiment;
 mod fit_tree;
 mod gpus;
+mod history;
 mod jobs;
 mod lineup;
 mod logs;
@@ -16,7 +18,9 @@ mod output;
 mod policy;
 mod progress;
 mod reload;
+mod replay;
 mod service;
+mod shadow;
 mod shares;
 mod shell;
 mod show;
@@ -60,12 +64,20 @@ enum Command {
     Wait(wait::Options),
     /// Cancel jobs
     Cancel(cancel::Options),
+    /// Keep waiting jobs from starting
+    Hold(cancel::Options),
+    /// Let jobs that are on hold start
+    Release(cancel::Options),
     /// Print a job's output
     Logs(logs::Options),
     /// Say why a job waits
     Why(why::Options),
     /// List the GPUs, and what holds them
     Gpus(gpus::Options),
+    /// Let no job start on some GPUs, or on the node; running jobs go on (admins only)
+    Drain(drain::Options),
+    /// Undo a drain (admins only)
+    Resume(drain::Targets),
     /// Show each tenant's quota, use and fairness
     Shares(shares::Options),
     /// Have the daemon read its configuration file again (admins only)
@@ -76,6 +88,8 @@ enum Command {
     /// See and change the scheduling policy
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Repeat the policy's past decisions from the journal, and check that they come out the same
+    Replay(replay::Options),
     /// Simulate a trace of jobs under a policy
     Sim(sim::Options),
     /// Simulate a trace under several policies, and set them side by side
@@ -119,7 +133,12 @@ pub fn main() -> ExitCode {
         Command::Jobs(options) => jobs::run(&options),
         Command::Show(options) => show::run(&options),
         Command::Wait(options) => wait::run(&options),
-        Command::Cancel(options) => cancel::run(&options),
+        Command::Cancel(options) => cancel::run(cancel::Verb::Cancel, &options),
+        Command::Hold(options) => cancel::run(cancel::Verb::Hold, &options),
+        Command::Release(options) => cancel::run(cancel::Verb::Release, &options),
+        Command::Drain(options) => drain::run(&options),
+        Command::Resume(targets) => drain::resume(&targets),
+        Command::Replay(options) => replay::run(&options),
         Command::Logs(options) => logs::run(&options),
         Command::Why(options) => why::run(&options),
         Command::Gpus(options) => gpus::run(&options),

@@ -7,6 +7,8 @@ use clap::Args;
 use serde::Serialize;
 use tracing::Level;
 
+use crate::model::Time;
+
 #[derive(Args, Clone, Copy)]
 pub struct Format {
     /// Print JSON
@@ -53,6 +55,17 @@ pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, Option<String>)>) -
         .iter()
         .map(|(label, value)| format!("{label:width$}  {}", crate::text::one_line(value, 4_000)));
     lines.collect::<Vec<_>>().join("\n")
+}
+
+/// Such as `2026-03-01 14:05:09`, in the machine's time zone.
+pub fn date(time: Time) -> String {
+    let moment = i64::try_from(time.0)
+        .ok()
+        .and_then(|micros| jiff::Timestamp::from_microsecond(micros).ok());
+    or_dash(
+        moment
+            .map(|moment| moment.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%F %T")),
+    )
 }
 
 pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {

@@ -10,7 +10,7 @@ use crate::node::wall_clock;
 use crate::sandbox::{Setting, Source, World};
 use crate::text::{one_line, table};
 
-const HASH_SHOWN: usize = 12;
+pub const HASH_SHOWN: usize = 12;
 const EJECTIONS_SHOWN: usize = 3;
 
 #[derive(Subcommand)]
@@ -29,6 +29,12 @@ pub enum Command {
     },
     /// Show the active policy, and any that were ejected or refused
     Status(Common),
+    /// Give a policy the live events without applying its plans, or report on the one that gets them
+    Shadow(super::shadow::Options),
+    /// Swap the shadow in (admins only)
+    Promote(Common),
+    /// List who changed the policy and when, and every ejection
+    History(Common),
     /// Swap the previous policy back in (admins only)
     Rollback {
         /// The serving policy, in place of the job policy
@@ -53,20 +59,16 @@ pub fn run(command: Command) -> Result<()> {
             .print(&connection.client()?.get::<Vec<Available>>("/v1/policies")?, |policies| {
                 listing(policies)
             }),
-        Command::Use { mut policy, settings, common: Common { connection, format } } => {
-            if Source::is_path(&policy) {
-                policy = std::path::absolute(&policy)?
-                    .to_str()
-                    .context("the path must be UTF-8")?
-                    .into();
-            }
-            let parameters =
-                settings.into_iter().map(|Setting { name, value }| (name, value)).collect();
-            format.print(
-                &connection.client()?.put("/v1/policy", &Choice { policy, parameters })?,
-                swapped,
-            )
+        Command::Use { policy, settings, common: Common { connection, format } } => format
+            .print(&connection.client()?.put("/v1/policy", &choice(policy, settings)?)?, swapped),
+        Command::Shadow(options) => super::shadow::run(options),
+        Command::Promote(Common { connection, format }) => {
+            format.print(&connection.client()?.post("/v1/policy/promote", &())?, swapped)
         }
+        Command::History(Common { connection, format }) => format
+            .print(&connection.client()?.get::<Vec<_>>("/v1/policy/history")?, |changes| {
+                super::history::listing(changes)
+            }),
         Command::Status(Common { connection, format }) => {
             format.print(&connection.client()?.get("/v1/policy")?, describe)
         }
@@ -78,6 +80,14 @@ pub fn run(command: Command) -> Result<()> {
             format.print(&connection.client()?.post(&route, &())?, swapped)
         }
     }
+}
+
+pub fn choice(mut policy: String, settings: Vec<Setting>) -> Result<Choice> {
+    if Source::is_path(&policy) {
+        policy = std::path::absolute(&policy)?.to_str().context("the path must be UTF-8")?.into();
+    }
+    let parameters = settings.into_iter().map(|Setting { name, value }| (name, value)).collect();
+    Ok(Choice { policy, parameters })
 }
 
 fn listing(policies: &[Available]) -> String {
@@ -113,7 +123,7 @@ fn listing(policies: &[Available]) -> String {
     shown
 }
 
-fn title(Office { identity, source }: &Office) -> String {
+pub fn title(Office { identity, source }: &Office) -> String {
     let hash: String = identity.hash.chars().take(HASH_SHOWN).collect();
     match source.as_str() {
         "native" => format!(
@@ -150,6 +160,13 @@ pub fn describe(status: &PolicyStatus) -> String {
             Some(parameters.collect::<Vec<_>>().join(" ")).filter(|text| !text.is_empty()),
         ),
         ("previous", status.previous.as_ref().map(title)),
+        (
+            "shadow",
+            status.shadow.as_ref().map(|shadow| match &shadow.ended {
+                Some(reason) => format!("{}, which has ended: {reason}", title(&shadow.office)),
+                None => format!("{}, for {}", title(&shadow.office), now - shadow.since_s),
+            }),
+        ),
         ("refused", status.refusal.clone()),
     ];
     for (position, ejection) in status.ejections.iter().take(EJECTIONS_SHOWN).enumerate() {

@@ -56,6 +56,12 @@ fn describe(Details { job, program }: &Details) -> String {
         ("reason", job.reason.clone()),
         ("exit code", job.exit_code.map(|code| code.to_string())),
         ("owner", Some(format!("{}, in tenant {}", request.user, request.tenant))),
+        (
+            "array",
+            job.array
+                .map(|place| format!("index {}, of {}", place.index, count(place.size, "job"))),
+        ),
+        ("follows", (!job.after.is_empty()).then(|| super::output::list(&job.after))),
         ("asks for", Some(request.summary())),
         (
             "runs on",

@@ -10,7 +10,7 @@ use nix::sys::stat::{Mode, umask};
 use super::Connection;
 use super::output::Format;
 use crate::api::{Receipt, Submission};
-use crate::model::{Interrupt, Mib, Span};
+use crate::model::{Interrupt, JobId, Mib, Span};
 use crate::sandbox::Setting;
 
 #[derive(Args)]
@@ -63,6 +63,15 @@ pub struct Options {
     /// A fact for the policy
     #[arg(long = "attr", value_name = "KEY=VALUE")]
     attributes: Vec<Setting>,
+    /// Start only once these jobs have completed; it is cancelled if one does not
+    #[arg(long, value_name = "ID,…")]
+    after: Vec<Ids>,
+    /// Queue so many copies, which find their number from 0 in HOTBERTH_ARRAY_INDEX
+    #[arg(long, value_name = "N")]
+    array: Option<u32>,
+    /// Keep it waiting until `hotberth release`
+    #[arg(long)]
+    hold: bool,
     /// Append its output to this file, in place of the daemon's own
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
@@ -73,6 +82,24 @@ pub struct Options {
     /// The program and its arguments, which run in this directory with this environment
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
+}
+
+/// Apart by commas or white space, so that what an array's submission printed can be given as it is.
+#[derive(Clone)]
+struct Ids(Vec<JobId>);
+
+impl std::str::FromStr for Ids {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let ids = text
+            .split(',')
+            .flat_map(str::split_whitespace)
+            .map(str::parse)
+            .collect::<Result<Vec<_>, _>>()?;
+        // It may be the output of a submission that failed.
+        if ids.is_empty() { Err("give the id of a job".into()) } else { Ok(Self(ids)) }
+    }
 }
 
 pub fn run(options: Options) -> Result<()> {
@@ -98,6 +125,9 @@ pub fn run(options: Options) -> Result<()> {
         interrupt: options.interrupt,
         signal: options.signal,
         grace_s: options.grace,
+        after: options.after.into_iter().flat_map(|Ids(ids)| ids).collect(),
+        array: options.array,
+        hold: options.hold,
         attributes: options
             .attributes
             .into_iter()
@@ -105,5 +135,7 @@ pub fn run(options: Options) -> Result<()> {
             .collect(),
     };
     let receipt: Receipt = options.connection.client()?.post("/v1/jobs", &submission)?;
-    options.format.print(&receipt, |receipt| receipt.id.to_string())
+    options.format.print(&receipt, |receipt| {
+        Vec::from_iter(receipt.ids.iter().map(JobId::to_string)).join("\n")
+    })
 }

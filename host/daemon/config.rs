@@ -43,6 +43,7 @@ pub struct Config {
     pub policy_timeout: Span,
     pub max_gpus_per_user: Option<u32>,
     pub keep_jobs: u32,
+    pub journal_mib: u32,
     pub sample_every: Span,
     pub warm_up: Span,
     pub freeze_timeout: Span,
@@ -101,6 +102,7 @@ impl Default for Config {
             policy_timeout: Span::from_secs(5),
             max_gpus_per_user: rules.max_gpus_per_user,
             keep_jobs: HISTORY_KEPT as u32,
+            journal_mib: 256,
             // NVML takes over 2 ms for each busy GPU.
             sample_every: Span::from_secs(3),
             // On an H100, PyTorch reached its steady state after 11 s, or 18 s from a cold disk.

@@ -9,8 +9,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::state_dir::StateDir;
 use super::store::Appointment;
-use crate::api::Available;
+use crate::api::{Available, Office};
 use crate::engine::{self, Identity};
+use crate::model::Time;
 use crate::paths::check_trusted;
 use crate::sandbox::{
     BUNDLED, BUNDLED_SERVING, Component, Sandbox, Setting, Source, World, content_hash,
@@ -50,6 +51,22 @@ impl Loaded {
         match &self.policy {
             Either::Job(policy) => policy.identity(),
             Either::Serving(policy) => policy.identity(),
+        }
+    }
+
+    pub fn office(&self) -> Office {
+        let source = self.path.as_ref().map_or("bundled".into(), |path| path.display().to_string());
+        Office { identity: Identity::clone(self.identity()), source }
+    }
+
+    pub fn appointment(&self, since: Time) -> Appointment {
+        Appointment {
+            world: self.world(),
+            hash: self.identity().hash.clone(),
+            path: self.path.clone(),
+            settings: self.settings.clone(),
+            since,
+            is_shadow: false,
         }
     }
 

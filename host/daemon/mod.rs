@@ -9,6 +9,7 @@ mod reload;
 mod routes;
 mod scheduler;
 pub mod serving;
+mod shadow;
 pub mod state_dir;
 pub mod store;
 mod swapper;
@@ -34,6 +35,7 @@ use store::{Appointment, Store};
 use swapper::Swapper;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::journal::{Directory, Journal};
 use crate::node::socket;
 use crate::sandbox::{self, Sandbox, Setting, World};
 use crate::text::count;
@@ -74,6 +76,10 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let config = Arc::new(config);
     let services = std::mem::take(&mut contents.services);
+    let (shadow, renewal) = (contents.shadow.take(), Arc::new(tokio::sync::Notify::new()));
+    let (wish, limit) = (renewal.clone(), u64::from(config.journal_mib) << 20);
+    let journal = (limit > 0)
+        .then(|| Journal::start(Directory(state.journal()), limit, move || wish.notify_one()));
     let (handle, inbox) = scheduler::channel();
     let (scheduler, monitor) = Scheduler::recover(Parts {
         config: config.clone(),
@@ -83,6 +89,7 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
         machine,
         policies: policies.clone(),
         refusal,
+        journal: journal.transpose()?,
         handle: handle.clone(),
         runtime: runtime.handle().clone(),
     })?;
@@ -125,10 +132,14 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
             let results = [swapper.ensure_serving(config.get().serving_policy.clone()).await, swapper.server.restore(services).await];
             results.into_iter().filter_map(Result::err).for_each(|error| tracing::error!("serving is impaired: {error:#}"));
         }
+        if let Some(shadow) = shadow {
+            _ = swapper.restore_shadow(shadow).await.inspect_err(|error| tracing::error!("the shadow is gone: {error:#}"));
+        }
         let watching = watcher::watch(swapper.clone());
         tracing::info!(socket = %socket_path.display(), state = %state.root().display(), policy, "ready, with {gpus}");
         tokio::select! {
-            result = routes::serve(listener, config, swapper, monitor) => result,
+            result = routes::serve(listener, config, swapper.clone(), monitor) => result,
+            result = swapper.keep_renewing(&renewal) => result,
             result = watching => result,
             _ = scheduler_ended => Err(anyhow!("the scheduler has failed; jobs run on, and a new daemon will adopt them")),
             _ = interrupt.recv() => Ok(()),

@@ -1,10 +1,11 @@
 //! What the daemon stores of a job. Later releases must read this, so fields may only be added.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::{self, Run, State};
+use crate::api::{self, ArrayPlace, Hold, Run, State};
 use crate::model::{
     JobId, Mib, Outcome, PastJob, Profile, Request, Span, StopMode, Throttle, Time,
 };
@@ -57,6 +58,21 @@ pub struct Progress {
     pub remark: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_model: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub array: Option<ArrayPlace>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Hold>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub after: BTreeSet<JobId>,
+    /// Those of `after` that have yet to complete.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub awaited: BTreeSet<JobId>,
+    /// The one that did not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub let_down_by: Option<(JobId, Outcome)>,
+    /// From when and until when it was kept out of the queue, and so deserved nothing.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub absences: Vec<(Time, Option<Time>)>,
     pub ending: Option<Ending>,
 }
 
@@ -83,6 +99,10 @@ impl Record {
     /// How many cores it holds, or held last.
     pub fn cpus(&self) -> u32 {
         self.progress.cpus.unwrap_or(self.request.cpus)
+    }
+
+    pub fn is_parked(&self) -> bool {
+        matches!(self.progress.absences.last(), Some((_, None)))
     }
 
     pub fn open_run(&self) -> Option<&Run> {
@@ -138,10 +158,16 @@ impl Record {
             preemptions: progress.preemptions,
             request: Request::clone(&self.request),
             reason: progress
-                .remark
-                .clone()
+                .let_down_by
+                .map(|(leader, outcome)| {
+                    format!("it was to follow job {leader}, which ended as {outcome}")
+                })
+                .or_else(|| progress.remark.clone())
                 .or_else(|| self.open_run().map(|run| run.reason.clone())),
             frozen: progress.frozen,
+            hold: progress.hold.clone(),
+            after: progress.after.clone(),
+            array: progress.array,
             devices: Vec::new(),
             cores: progress.cores.clone(),
             throttle: progress.throttle,

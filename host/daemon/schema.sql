@@ -17,10 +17,14 @@ CREATE TABLE programs (
     program TEXT NOT NULL
 ) STRICT;
 
--- Of each world's, the first is the active policy, and the second the one behind it.
+-- Of each world's, the first is the active policy, and the second the one behind it. A shadow says that it is one.
 CREATE TABLE policies (rank INTEGER PRIMARY KEY, appointment TEXT NOT NULL) STRICT;
 
-CREATE TABLE ejections (id INTEGER PRIMARY KEY, world TEXT NOT NULL, ejection TEXT NOT NULL) STRICT;
+-- Swaps, refusals and ejections.
+CREATE TABLE changes (id INTEGER PRIMARY KEY, change TEXT NOT NULL) STRICT;
+
+-- By the GPU's UUID, or `node`.
+CREATE TABLE drains (name TEXT PRIMARY KEY, drain TEXT NOT NULL) STRICT;
 
 CREATE TABLE blobs (policy TEXT PRIMARY KEY, bytes BLOB NOT NULL) STRICT;
 

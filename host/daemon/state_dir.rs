@@ -50,6 +50,7 @@ impl StateDir {
             ("logs", PRIVATE),
             ("policies", PRIVATE),
             ("code", PRIVATE),
+            ("journal", PRIVATE),
             ("checkpoints", outer),
             ("progress", outer),
         ] {
@@ -76,6 +77,10 @@ impl StateDir {
 
     pub fn database(&self) -> PathBuf {
         self.root.join("hotberth.db")
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.root.join("journal")
     }
 
     pub fn code_cache(&self) -> PathBuf {

@@ -1,5 +1,6 @@
 //! The database. Whatever a call has written is on disk when it returns.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::record::{Progress, Record};
 use super::serving::definition::Definition;
 use super::state_dir::private_file;
-use crate::engine::Ejection;
+use crate::api::{Change, Drain};
 use crate::model::{JobId, Request, Time};
 use crate::node::account::Account;
 use crate::node::protocol::Program;
@@ -22,7 +23,7 @@ use crate::sandbox::{Setting, World};
 /// "hber"
 const APPLICATION_ID: i32 = 0x6862_6572;
 const FORMAT: i32 = 1;
-pub const EJECTIONS_KEPT: usize = 20;
+pub const CHANGES_KEPT: usize = 2_000;
 
 pub struct Store(Connection);
 
@@ -35,6 +36,7 @@ pub struct Appointment {
     pub path: Option<PathBuf>,
     pub settings: Vec<Setting>,
     pub since: Time,
+    pub is_shadow: bool,
 }
 
 /// A change in a tenant's weight.
@@ -51,8 +53,10 @@ pub struct Contents {
     pub jobs: Vec<Record>,
     /// Of each world's, the active one first.
     pub policies: Vec<Appointment>,
-    /// Newest first.
-    pub ejections: Vec<(World, Ejection)>,
+    pub shadow: Option<Appointment>,
+    /// Oldest first.
+    pub history: Vec<Change>,
+    pub drains: BTreeMap<String, Drain>,
     pub services: Vec<Definition>,
     /// Oldest first.
     pub weights: Vec<Weighing>,
@@ -65,7 +69,7 @@ pub struct Changes<'a> {
     pub jobs: Vec<&'a Record>,
     pub policies: Option<Vec<Appointment>>,
     /// Oldest first.
-    pub ejections: &'a [(World, Ejection)],
+    pub history: &'a [Change],
     pub blobs: Vec<(&'a str, &'a [u8])>,
     pub weights: &'a [Weighing],
     /// Ended jobs with a lower sequence number are forgotten.
@@ -142,15 +146,16 @@ impl Store {
     }
 
     fn contents(&self) -> Result<Contents> {
+        let mut policies: Vec<Appointment> =
+            self.all("SELECT appointment FROM policies ORDER BY rank", [], |row| json(row, 0))?;
+        let drains =
+            self.all("SELECT name, drain FROM drains", [], |row| Ok((row.get(0)?, json(row, 1)?)))?;
         Ok(Contents {
             jobs: self.jobs()?,
-            policies: self
-                .all("SELECT appointment FROM policies ORDER BY rank", [], |row| json(row, 0))?,
-            ejections: self.all(
-                "SELECT world, ejection FROM ejections ORDER BY id DESC",
-                [],
-                |row| Ok((json(row, 0)?, json(row, 1)?)),
-            )?,
+            shadow: policies.pop_if(|last| last.is_shadow),
+            policies,
+            history: self.all("SELECT change FROM changes ORDER BY id", [], |row| json(row, 0))?,
+            drains: drains.into_iter().collect(),
             services: self
                 .all("SELECT definition FROM services ORDER BY id", [], |row| json(row, 0))?,
             weights: self
@@ -167,6 +172,20 @@ impl Store {
             [],
             record,
         )
+    }
+
+    /// Newest first, and no further back than is needed.
+    pub fn latest_jobs(
+        &self,
+        most: usize,
+        is_wanted: impl Fn(&Record) -> bool,
+    ) -> Result<Vec<Record>> {
+        let mut select = self.0.prepare(
+            "SELECT id, owner, submitted_us, request, progress FROM jobs ORDER BY id DESC",
+        )?;
+        let wanted =
+            select.query_map([], record)?.filter(|row| row.as_ref().ok().is_none_or(&is_wanted));
+        Ok(wanted.take(most).collect::<rusqlite::Result<_>>()?)
     }
 
     pub fn job(&self, id: JobId) -> Result<Option<Record>> {
@@ -186,29 +205,28 @@ impl Store {
         Ok(select.query_row([id], |row| Ok((json(row, 0)?, json(row, 1)?)))?)
     }
 
+    /// A job for each progress, or else none.
     pub fn insert(
         &mut self,
         submitted: Time,
         account: &Account,
         request: &Request,
         program: &Program,
-    ) -> Result<JobId> {
+        each: &[Progress],
+    ) -> Result<Vec<JobId>> {
         let transaction = self.0.transaction()?;
-        let id = transaction
-            .prepare_cached(
-                "INSERT INTO jobs (owner, submitted_us, request, progress) VALUES (?1, ?2, ?3, ?4)",
-            )?
-            .insert(params![
-                account.uid,
-                submitted.0 as i64,
-                Json(request),
-                Json(Progress::default())
-            ])?;
-        transaction
-            .prepare_cached("INSERT INTO programs VALUES (?1, ?2, ?3)")?
-            .execute(params![id, Json(account), Json(program)])?;
+        let insert = |progress| {
+            let id = transaction
+                .prepare_cached("INSERT INTO jobs (owner, submitted_us, request, progress) VALUES (?1, ?2, ?3, ?4)")?
+                .insert(params![account.uid, submitted.0 as i64, Json(request), Json(progress)])?;
+            transaction
+                .prepare_cached("INSERT INTO programs VALUES (?1, ?2, ?3)")?
+                .execute(params![id, Json(account), Json(program)])?;
+            Ok(JobId(id as u64))
+        };
+        let ids = each.iter().map(insert).collect::<Result<_>>()?;
         transaction.commit()?;
-        Ok(JobId(id as u64))
+        Ok(ids)
     }
 
     /// Returns the jobs that were forgotten.
@@ -236,14 +254,11 @@ impl Store {
                 run("INSERT INTO policies VALUES (?1, ?2)", params![rank, Json(appointment)])?;
             }
         }
-        for (world, ejection) in changes.ejections {
+        for change in changes.history {
+            run("INSERT INTO changes (change) VALUES (?1)", params![Json(change)])?;
             run(
-                "INSERT INTO ejections (world, ejection) VALUES (?1, ?2)",
-                params![Json(world), Json(ejection)],
-            )?;
-            run(
-                "DELETE FROM ejections WHERE id <= last_insert_rowid() - ?1",
-                params![EJECTIONS_KEPT as i64],
+                "DELETE FROM changes WHERE id <= last_insert_rowid() - ?1",
+                params![CHANGES_KEPT as i64],
             )?;
         }
         for (policy, bytes) in &changes.blobs {
@@ -270,6 +285,16 @@ impl Store {
                 "INSERT INTO services (name, definition) VALUES (?1, ?2)",
                 params![definition.name(), Json(definition)],
             )?;
+        }
+        Ok(transaction.commit()?)
+    }
+
+    pub fn set_drains(&mut self, drains: &BTreeMap<String, Drain>) -> Result<()> {
+        let transaction = self.0.transaction()?;
+        transaction.execute("DELETE FROM drains", [])?;
+        for (name, drain) in drains {
+            transaction
+                .execute("INSERT INTO drains VALUES (?1, ?2)", params![name, Json(drain)])?;
         }
         Ok(transaction.commit()?)
     }

@@ -2,27 +2,46 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use tokio::sync::Mutex;
+use futures_util::FutureExt;
+use tokio::sync::{Mutex, Notify};
 use tokio::task::spawn_blocking;
 
 use super::library::{Either, Library, Loaded};
-use super::scheduler::Handle;
+use super::scheduler::{Cause, Handle};
 use super::serving::Server;
 use super::state_dir::StateDir;
-use crate::api::PolicyStatus;
+use super::store::Appointment;
+use crate::api::{ChangeKind, Choice, PolicyStatus};
 use crate::sandbox::{Setting, Source, World};
+
+/// A policy whose journal fills at once is not to be restarted all the time.
+const RENEWAL_PAUSE: Duration = Duration::from_secs(2);
 
 pub enum Swap {
     /// In whichever world it is for.
-    To {
-        policy: String,
-        settings: Vec<Setting>,
-    },
+    To(Choice),
     Back(World),
     /// If the active policy came from one of these files and differs from it, load that again.
     Reload(World, Vec<PathBuf>),
+    /// Replaces the shadow, or ends it.
+    Shadow(Option<Choice>),
+    Promote,
+}
+
+impl Swap {
+    fn kind(&self) -> ChangeKind {
+        match self {
+            Self::To(_) => ChangeKind::Used,
+            Self::Back(_) => ChangeKind::RolledBack,
+            Self::Reload(..) => ChangeKind::Reloaded,
+            Self::Shadow(Some(_)) => ChangeKind::Shadowed,
+            Self::Shadow(None) => ChangeKind::Unshadowed,
+            Self::Promote => ChangeKind::Promoted,
+        }
+    }
 }
 
 pub struct Swapper {
@@ -35,18 +54,19 @@ pub struct Swapper {
 
 impl Swapper {
     /// Once it returns, the next decision is the newcomer's. If it fails, nothing has changed.
-    pub async fn swap(self: Arc<Self>, swap: Swap) -> Result<PolicyStatus> {
+    pub async fn swap(self: Arc<Self>, swap: Swap, by: Option<String>) -> Result<PolicyStatus> {
         // A task of its own, so that a client who hangs up cannot leave a swap half done.
         tokio::spawn(async move {
             let _turn = self.one_at_a_time.lock().await;
             let mut world = match swap {
-                Swap::To { .. } => World::Job,
+                Swap::To(_) | Swap::Shadow(_) | Swap::Promote => World::Job,
                 Swap::Back(world) | Swap::Reload(world, _) => world,
             };
-            let result = self.attempt(swap, &mut world).await;
+            let cause = Cause { kind: swap.kind(), by: by.clone() };
+            let result = self.attempt(swap, &mut world, cause).await;
             let refusal = result.as_ref().err().map(|error| format!("{error:#}"));
             let note = move |scheduler: &mut super::Scheduler| {
-                refusal.into_iter().for_each(|it| scheduler.note_refusal(world, it))
+                refusal.into_iter().for_each(|it| scheduler.note_refusal(world, it, by.clone()))
             };
             self.scheduler.call(note).await?;
             let (status, in_use) = self
@@ -70,35 +90,101 @@ impl Swapper {
         let loaded =
             spawn_blocking(move || library.load_named(&policy, Vec::new(), Some(World::Serving)));
         let _turn = self.one_at_a_time.lock().await;
-        self.install(loaded.await?.context("check `serving_policy` in the daemon's configuration")?)
-            .await
+        self.install(
+            loaded.await?.context("check `serving_policy` in the daemon's configuration")?,
+            Cause::START,
+        )
+        .await
+    }
+
+    pub async fn restore_shadow(&self, appointment: Appointment) -> Result<()> {
+        let (library, _turn) = (self.library.clone(), self.one_at_a_time.lock().await);
+        let loaded = spawn_blocking(move || library.reload(&appointment)).await??;
+        self.scheduler.call(|scheduler| scheduler.begin_shadow(loaded, None)).await?
+    }
+
+    /// Starts the job policy afresh whenever the journal needs a new segment.
+    pub async fn keep_renewing(&self, wanted: &Notify) -> Result<()> {
+        loop {
+            wanted.notified().await;
+            self.renew().await?;
+            tokio::time::sleep(RENEWAL_PAUSE).await;
+            // A wish from meanwhile was for the old instance, or will be repeated.
+            _ = wanted.notified().now_or_never();
+        }
+    }
+
+    async fn renew(&self) -> Result<()> {
+        let _turn = self.one_at_a_time.lock().await;
+        let (active, _) =
+            self.scheduler.call(|scheduler| scheduler.office(World::Job).policies()).await?;
+        let Some(Either::Job(policy)) = active.map(|active| active.policy.clone()) else {
+            return Ok(());
+        };
+        let identity = policy.identity().clone();
+        let briefing = self.scheduler.call(|scheduler| scheduler.begin_swap()).await?;
+        let rehearsal = spawn_blocking(move || briefing.rehearse(policy)).await?;
+        let renewed = self
+            .scheduler
+            .call(move |scheduler| scheduler.finish_renewal(&identity, rehearsal))
+            .await?;
+        _ = renewed.inspect_err(|fault| {
+            tracing::warn!("the policy cannot be started afresh for the journal: {fault}")
+        });
+        Ok(())
     }
 
     /// `world` becomes the newcomer's.
-    async fn attempt(&self, swap: Swap, world: &mut World) -> Result<()> {
+    async fn attempt(&self, swap: Swap, world: &mut World, cause: Cause) -> Result<()> {
         let (asked, library) = (*world, self.library.clone());
         let (active, previous) =
             self.scheduler.call(move |scheduler| scheduler.office(asked).policies()).await?;
-        let found = spawn_blocking(move || newcomer(&library, swap, active, previous)).await??;
-        let Some(policy) = found else { return Ok(()) };
-        *world = policy.world();
-        self.install(policy).await
+        let newcomer = match swap {
+            Swap::To(choice) => spawn_blocking(move || load(&library, choice, None)).await??,
+            Swap::Back(_) => previous.context(
+                "there is no earlier policy to go back to; choose one with `hotberth policy use`",
+            )?,
+            Swap::Reload(_, changed) => {
+                match spawn_blocking(move || reload(&library, active, &changed)).await?? {
+                    Some(reloaded) => reloaded,
+                    None => return Ok(()),
+                }
+            }
+            Swap::Shadow(Some(choice)) => {
+                let loaded =
+                    spawn_blocking(move || load(&library, choice, Some(World::Job))).await??;
+                return self
+                    .scheduler
+                    .call(|scheduler| scheduler.begin_shadow(loaded, Some(cause)))
+                    .await?;
+            }
+            Swap::Shadow(None) => {
+                return self.scheduler.call(|scheduler| scheduler.end_shadow(Some(cause))).await?;
+            }
+            Swap::Promote => {
+                self.install(self.scheduler.call(|scheduler| scheduler.candidate()).await??, cause)
+                    .await?;
+                return self.scheduler.call(|scheduler| scheduler.end_shadow(None)).await?;
+            }
+        };
+        *world = newcomer.world();
+        self.install(newcomer, cause).await
     }
 
-    async fn install(&self, loaded: Arc<Loaded>) -> Result<()> {
+    async fn install(&self, loaded: Arc<Loaded>, cause: Cause) -> Result<()> {
         let name = loaded.identity().name.clone();
         let switched = match loaded.policy.clone() {
             Either::Job(policy) => {
                 let briefing = self.scheduler.call(|scheduler| scheduler.begin_swap()).await?;
                 let rehearsal = spawn_blocking(move || briefing.rehearse(policy)).await?;
                 self.scheduler
-                    .call(move |scheduler| scheduler.finish_swap(loaded, rehearsal))
+                    .call(move |scheduler| scheduler.finish_swap(loaded, rehearsal, cause))
                     .await?
             }
             Either::Serving(policy) => {
                 let briefing = self.server.begin_swap();
                 let rehearsal = spawn_blocking(move || briefing.rehearse(policy)).await?;
-                self.server.finish_swap(loaded, rehearsal)
+                self.server.finish_swap(loaded, rehearsal, cause)
             }
         };
         switched
@@ -106,29 +192,23 @@ impl Swapper {
     }
 }
 
+fn load(library: &Library, choice: Choice, world: Option<World>) -> Result<Arc<Loaded>> {
+    let settings = choice.parameters.into_iter().map(|(name, value)| Setting { name, value });
+    library.load_named(&choice.policy, settings.collect(), world)
+}
+
 /// None if there is nothing to do.
-fn newcomer(
+fn reload(
     library: &Library,
-    swap: Swap,
     active: Option<Arc<Loaded>>,
-    previous: Option<Arc<Loaded>>,
+    changed: &[PathBuf],
 ) -> Result<Option<Arc<Loaded>>> {
-    match swap {
-        Swap::To { policy, settings } => library.load_named(&policy, settings, None).map(Some),
-        Swap::Back(_) => previous
-            .context(
-                "there is no earlier policy to go back to; choose one with `hotberth policy use`",
-            )
-            .map(Some),
-        Swap::Reload(world, changed) => {
-            let Some(active) = active else { return Ok(None) };
-            let Some(path) = active.path.as_ref().filter(|path| changed.contains(path)) else {
-                return Ok(None);
-            };
-            let loaded =
-                library.load(&Source::File(path.clone()), active.settings.clone(), Some(world));
-            let loaded = loaded.with_context(|| format!("cannot reload {}", path.display()))?;
-            Ok(Some(loaded).filter(|loaded| loaded.identity() != active.identity()))
-        }
-    }
+    let Some(active) = active else { return Ok(None) };
+    let Some(path) = active.path.as_ref().filter(|path| changed.contains(path)) else {
+        return Ok(None);
+    };
+    let loaded =
+        library.load(&Source::File(path.clone()), active.settings.clone(), Some(active.world()));
+    let loaded = loaded.with_context(|| format!("cannot reload {}", path.display()))?;
+    Ok(Some(loaded).filter(|loaded| loaded.identity() != active.identity()))
 }

@@ -52,7 +52,7 @@ pub fn watch(swapper: Arc<Swapper>) -> impl Future<Output = Result<()>> {
             known = found;
             for world in [World::Job, World::Serving].into_iter().filter(|_| !changed.is_empty()) {
                 // A refusal is logged, and shown by `policy status`.
-                _ = swapper.clone().swap(Swap::Reload(world, changed.clone())).await;
+                _ = swapper.clone().swap(Swap::Reload(world, changed.clone()), None).await;
             }
         }
     }

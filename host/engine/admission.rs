@@ -34,7 +34,7 @@ pub enum Refusal {
 }
 
 /// What sets one scope apart from another.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Constraints {
     /// Only for a tenant with reserved nodes: all others are alike.
     tenant: Option<String>,

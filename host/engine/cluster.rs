@@ -8,7 +8,7 @@ use crate::model::{
     Event, Gpu, GpuId, Job, JobId, Node, NodeId, Phase, Request, Rules, Scope, Tenant,
 };
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Cluster {
     pub rules: Rules,
     pub nodes: Vec<Arc<Node>>,
@@ -86,6 +86,31 @@ impl Cluster {
             })?;
             Some(format!("{kind} `{name}` may hold {} at most", crate::text::count(limit, "GPU")))
         })
+    }
+
+    /// Keeps a copy up to date. It can then validate plans, but not admit jobs.
+    pub(super) fn follow(&mut self, event: &Event) {
+        match event {
+            Event::RulesChanged(rules) => self.rules = *rules,
+            Event::TenantChanged(tenant) => {
+                _ = self.tenants.insert(tenant.name.clone(), tenant.clone())
+            }
+            Event::NodeChanged(node) => self.nodes[node.id.index()] = node.clone(),
+            Event::ScopeChanged(scope) => self.scopes.push((Default::default(), scope.clone())),
+            Event::JobAdded(job) | Event::JobChanged(job) => {
+                let old = self.jobs.insert(job.id, job.clone());
+                let old = old.as_ref().map_or(&[][..], |old| old.status.claim());
+                self.occupancy.exchange(job, old, job.status.claim());
+            }
+            Event::JobEnded(id, _) => _ = self.remove(*id),
+            Event::PlanRejected(_) | Event::Woken | Event::Trained(_) => {}
+        }
+    }
+
+    pub(super) fn remove(&mut self, id: JobId) -> Option<Arc<Job>> {
+        let job = self.jobs.remove(&id)?;
+        self.occupancy.exchange(&job, job.status.claim(), &[]);
+        Some(job)
     }
 
     /// The events from which a fresh instance learns the present.

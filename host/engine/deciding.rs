@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::tenure::Tenure;
 use super::{
-    Briefing, Call, Effect, Ejection, Engine, Fault, FaultKind, Identity, Policy, Understudy,
-    fallback,
+    Archive, Briefing, Call, Effect, Ejection, Engine, Fault, FaultKind, Identity, Policy,
+    Understudy, fallback,
 };
 use crate::model::{Decision, JobId, Phase, Span, Time};
 
@@ -22,7 +22,10 @@ impl Engine {
             self.eject(fault);
         }
         if self.active.is_none() {
-            self.carry_out(&fallback::IDENTITY, fallback::plans(&self.cluster));
+            self.enact(&fallback::IDENTITY, fallback::plans(&self.cluster));
+        }
+        if self.feed.is_some() {
+            self.enact(&self.identity().clone(), Vec::new());
         }
     }
 
@@ -61,14 +64,20 @@ impl Engine {
     }
 
     pub fn briefing(&self) -> Briefing {
-        let Call { now, records, nodes, jobs } = self.call();
-        Briefing { now, events: self.cluster.snapshot(), records: records.clone(), nodes, jobs }
+        Briefing {
+            now: self.now,
+            events: self.cluster.snapshot(),
+            records: self.records.clone(),
+            nodes: self.cluster.nodes.len(),
+            jobs: self.cluster.jobs.len(),
+            keeps_minutes: false,
+        }
     }
 
     /// Puts a policy in office unrehearsed, as at start-up. If it fails, it is ejected.
     pub fn install(&mut self, policy: Arc<dyn Policy>) {
         let identity = policy.identity().clone();
-        match Tenure::begin(policy, self.cluster.snapshot()) {
+        match Tenure::begin(policy, self.cluster.snapshot(), self.keeps_minutes) {
             Ok(tenure) => self.hand_over(tenure),
             Err(fault) => self.report_ejection(&identity, fault),
         }
@@ -77,7 +86,7 @@ impl Engine {
     /// Starts keeping the events that the newcomer misses while it rehearses. One swap at a time.
     pub fn begin_swap(&mut self) -> Briefing {
         self.missed = Some(Vec::new());
-        self.briefing()
+        Briefing { keeps_minutes: self.keeps_minutes, ..self.briefing() }
     }
 
     /// Switches between two decisions. If the rehearsal or the catching up failed, nothing changes.
@@ -85,13 +94,17 @@ impl Engine {
         let missed = self.missed.take().unwrap_or_default();
         let Understudy(mut tenure) = rehearsal?;
         missed.into_iter().for_each(|event| tenure.tell(event));
-        let decision = tenure.consult(self.call(), |job| self.cluster.is_waiting(job))?;
+        let decision = self.consult(&mut tenure)?;
         self.hand_over(tenure);
         self.act_on(decision)
     }
 
-    fn hand_over(&mut self, tenure: Tenure) {
+    fn hand_over(&mut self, mut tenure: Tenure) {
         let identity = tenure.policy.identity().clone();
+        if self.keeps_minutes {
+            self.effects.push(Effect::Installed(identity.clone(), tenure.policy.recipe()));
+            self.report_minutes(&mut tenure);
+        }
         // A policy is no fallback for itself.
         let outgoing = self.active.replace(tenure).map(|outgoing| outgoing.policy);
         self.previous = outgoing
@@ -101,25 +114,28 @@ impl Engine {
         self.idle_since = None;
     }
 
-    fn call(&self) -> Call<'_> {
-        Call {
-            now: self.now,
-            records: &self.records,
-            nodes: self.cluster.nodes.len(),
-            jobs: self.cluster.jobs.len(),
+    fn consult(&self, tenure: &mut Tenure) -> Result<Decision, Fault> {
+        let records: Arc<dyn Archive> = self.records.clone();
+        tenure.consult(Call::about(&self.cluster, self.now, &records), |job| {
+            self.cluster.is_waiting(job)
+        })
+    }
+
+    fn report_minutes(&mut self, tenure: &mut Tenure) {
+        if let Some(minutes) = &mut tenure.minutes {
+            self.effects.extend(minutes.drain(..).map(Arc::new).map(Effect::Consulted));
         }
     }
 
     fn consult_active(&mut self) -> Result<(), Fault> {
         for _ in 0..ROUNDS_PER_INSTANT {
-            let Self { now, cluster, records, active, .. } = self;
-            let Some(active) = active.as_mut().filter(|active| active.has_news(*now)) else {
+            let Some(mut active) = self.active.take_if(|active| active.has_news(self.now)) else {
                 break;
             };
-            let call =
-                Call { now: *now, records, nodes: cluster.nodes.len(), jobs: cluster.jobs.len() };
-            let decision = active.consult(call, |job| cluster.is_waiting(job))?;
-            self.act_on(decision)?;
+            let decision = self.consult(&mut active);
+            self.report_minutes(&mut active);
+            self.active = Some(active);
+            self.act_on(decision?)?;
         }
         Ok(())
     }
@@ -132,7 +148,7 @@ impl Engine {
         if decision.train {
             self.begin_training();
         }
-        let rejections = self.carry_out(&identity, decision.plans);
+        let rejections = self.enact(&identity, decision.plans);
         self.active.as_mut().map_or(Ok(()), |active| active.judge(rejections))
     }
 

@@ -28,10 +28,28 @@ impl Engine {
     /// Ids must grow.
     pub fn submit(&mut self, id: JobId, request: Arc<Request>) -> Result<(), Refusal> {
         self.admit(&request)?;
-        self.book(id, Entry::Join { tenant: &request.tenant, gpus: request.gpus });
         let status = Status::waiting(self.now, request.gpu_memory);
-        self.adopt(id, self.now, request, status);
+        self.enqueue(id, self.now, request, status);
         Ok(())
+    }
+
+    /// For a waiting job that was admitted earlier, and has been kept out of the queue.
+    pub fn enqueue(&mut self, id: JobId, submitted: Time, request: Arc<Request>, status: Status) {
+        self.book(id, Entry::Join { tenant: &request.tenant, gpus: request.gpus });
+        self.adopt(id, submitted, request, status);
+    }
+
+    /// Takes a job out of the queue, if it is there. Policies see it cancelled, but it leaves no history.
+    pub fn withdraw(&mut self, id: JobId) -> bool {
+        let is_queued = self.job(id).is_some_and(|job| job.status.held_since.is_none());
+        if is_queued {
+            self.cluster.remove(id);
+            self.reservations.remove(&id);
+            self.book(id, Entry::Leave);
+            self.records_mut().profiles.remove(&id);
+            self.emit(Event::JobEnded(id, Outcome::Cancelled));
+        }
+        is_queued
     }
 
     /// Takes a job as it is, without a ledger entry. It must not be reserved.
@@ -110,9 +128,8 @@ impl Engine {
 
     /// The job is over, and holds nothing on any node.
     pub fn end(&mut self, id: JobId, outcome: Outcome) {
-        let Some(job) = self.cluster.jobs.remove(&id) else { return };
+        let Some(job) = self.cluster.remove(id) else { return };
         let outcome = if self.cancelled.remove(&id) { Outcome::Cancelled } else { outcome };
-        self.cluster.occupancy.exchange(&job, job.status.claim(), &[]);
         self.stopping.remove(&id);
         self.reservations.remove(&id);
         self.book(id, Entry::Leave);

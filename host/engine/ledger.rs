@@ -240,9 +240,9 @@ fn oldest_mark(now: Time) -> Time {
 
 /// The entries of jobs whose lives are already known, for replaying into a ledger.
 #[derive(Default)]
-pub struct Journal<'a>(Vec<(Time, JobId, Entry<'a>)>);
+pub struct Daybook<'a>(Vec<(Time, JobId, Entry<'a>)>);
 
-impl<'a> Journal<'a> {
+impl<'a> Daybook<'a> {
     /// A run or a job without an end is still going on.
     pub fn add(
         &mut self,
@@ -257,6 +257,23 @@ impl<'a> Journal<'a> {
             self.0.extend(end.map(|end| (end, id, Entry::Release)));
         }
         self.0.extend(ended.map(|ended| (ended, id, Entry::Leave)));
+    }
+
+    /// For a job that has just been added, and was out of the queue for a while.
+    pub fn add_absence(
+        &mut self,
+        id: JobId,
+        request: &'a Request,
+        (from, until): (Time, Option<Time>),
+    ) {
+        let join = Entry::Join { tenant: &request.tenant, gpus: request.gpus };
+        let joined = self.0.iter().rposition(|(_, _, entry)| matches!(entry, Entry::Join { .. }));
+        // Of entries at one time, these come before those of its runs.
+        let place = joined.map_or(0, |position| position + 1);
+        self.0.splice(
+            place..place,
+            [(from, id, Entry::Leave)].into_iter().chain(until.map(|until| (until, id, join))),
+        );
     }
 
     pub fn in_order(mut self) -> impl Iterator<Item = (Time, JobId, Entry<'a>)> {

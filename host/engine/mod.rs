@@ -4,6 +4,7 @@
 //! calls [`Engine::schedule`], and carries out the [effects](Engine::drain_effects).
 
 mod admission;
+mod archive;
 mod cluster;
 mod deciding;
 mod fallback;
@@ -14,6 +15,7 @@ mod occupancy;
 mod plans;
 mod policy;
 mod records;
+mod shadow;
 mod tenure;
 #[cfg(test)]
 mod tests;
@@ -24,12 +26,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use admission::Refusal;
+pub use archive::{Answer, Archive, Lookup, Question};
 pub use cluster::Cluster;
 pub use jobs::Pause;
-pub use ledger::{Entry, Journal, Ledger};
+pub use ledger::{Daybook, Entry, Ledger};
 pub use plans::Warrant;
-pub use policy::{Call, Ejection, Fault, FaultKind, Identity, Instance, Policy};
+pub use policy::{
+    Call, Consultation, Ejection, Fault, FaultKind, Identity, Instance, Policy, Recipe,
+};
 pub use records::{HISTORY_KEPT, Records};
+pub use shadow::{Glimpse, Likeness, Proposal, Shadow};
 pub use tenure::{Briefing, Understudy};
 pub use training::{Learnt, Lesson};
 
@@ -76,6 +82,12 @@ pub enum Effect {
     Saved(String),
     /// Run this off the scheduling thread, and answer with `trained`.
     Train(Lesson),
+    /// While minutes are kept: a fresh instance has taken office, and the calls that follow are its own.
+    Installed(Arc<Identity>, Option<Recipe>),
+    /// While minutes are kept.
+    Consulted(Arc<Consultation>),
+    /// While there is a shadow.
+    Glimpse(Box<Glimpse>),
 }
 
 pub struct Engine {
@@ -94,17 +106,25 @@ pub struct Engine {
     /// Since when nothing has run although a job could.
     idle_since: Option<Time>,
     is_training: bool,
+    keeps_minutes: bool,
+    feed: Option<shadow::Feed>,
     effects: Vec<Effect>,
 }
 
 impl Engine {
     /// Node ids must be their positions. The native fallback decides until a policy is installed.
     pub fn new(now: Time, rules: Rules, nodes: Vec<Node>, tenants: Vec<Tenant>) -> Self {
+        let mut engine = Self::around(now, Cluster::new(rules, nodes));
+        tenants.into_iter().for_each(|tenant| engine.set_tenant(tenant));
+        engine
+    }
+
+    fn around(now: Time, cluster: Cluster) -> Self {
         let mut records = Records::default();
-        records.ledger = Ledger::new(nodes.iter().map(|node| node.gpus.len() as u64).sum());
-        let mut engine = Self {
+        records.ledger = Ledger::new(cluster.nodes.iter().map(|node| node.gpus.len() as u64).sum());
+        Self {
             now,
-            cluster: Cluster::new(rules, nodes),
+            cluster,
             records: Arc::new(records),
             reservations: BTreeMap::new(),
             stopping: BTreeSet::new(),
@@ -114,10 +134,15 @@ impl Engine {
             missed: None,
             idle_since: None,
             is_training: false,
+            keeps_minutes: false,
+            feed: None,
             effects: Vec::new(),
-        };
-        tenants.into_iter().for_each(|tenant| engine.set_tenant(tenant));
-        engine
+        }
+    }
+
+    /// Reports each call of the policies that are installed from now on.
+    pub fn keep_minutes(&mut self) {
+        self.keeps_minutes = true;
     }
 
     /// Time never goes back.
@@ -195,6 +220,9 @@ impl Engine {
     fn emit(&mut self, event: Event) {
         if let Some(missed) = &mut self.missed {
             missed.push(event.clone());
+        }
+        if let Some(feed) = self.feed.as_mut().filter(|_| !matches!(event, Event::Trained(_))) {
+            feed.events.push((self.now, event.clone()));
         }
         if let Some(active) = &mut self.active {
             active.tell(event);

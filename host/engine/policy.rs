@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Records;
+use super::{Archive, Cluster, Lookup};
 use crate::model::{Decision, Event, Explanation, JobId, Time};
 
 /// Tells one configured policy from every other.
@@ -24,6 +24,19 @@ pub struct Identity {
 pub trait Policy: Send + Sync {
     fn identity(&self) -> &Arc<Identity>;
     fn instantiate(&self) -> Result<Box<dyn Instance>, Fault>;
+
+    /// None for one that is not a component.
+    fn recipe(&self) -> Option<Recipe> {
+        None
+    }
+}
+
+/// What it takes to make a policy again.
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    pub component: Arc<[u8]>,
+    /// As they were given.
+    pub settings: Vec<(String, String)>,
 }
 
 /// After a fault, an instance is not called again.
@@ -31,16 +44,39 @@ pub trait Instance: Send {
     fn decide(&mut self, call: Call<'_>, events: &[Event]) -> Result<Decision, Fault>;
     fn explain(&mut self, call: Call<'_>, job: JobId) -> Result<Option<Explanation>, Fault>;
     fn train(&mut self, call: Call<'_>) -> Result<Option<Vec<u8>>, Fault>;
+
+    /// By the latest call.
+    fn fuel_used(&self) -> u64 {
+        0
+    }
 }
 
 /// The circumstances of a call.
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub now: Time,
-    pub records: &'a Arc<Records>,
+    pub records: &'a Arc<dyn Archive>,
     /// Budgets grow with these two.
     pub nodes: usize,
     pub jobs: usize,
+}
+
+impl<'a> Call<'a> {
+    pub(super) fn about(cluster: &Cluster, now: Time, records: &'a Arc<dyn Archive>) -> Self {
+        Self { now, records, nodes: cluster.nodes.len(), jobs: cluster.jobs.len() }
+    }
+}
+
+/// One call of `decide`, with all that it takes to repeat it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Consultation {
+    pub now: Time,
+    pub nodes: usize,
+    pub jobs: usize,
+    pub events: Vec<Event>,
+    pub lookups: Vec<Lookup>,
+    pub result: Result<Decision, Fault>,
+    pub fuel: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

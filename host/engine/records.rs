@@ -26,9 +26,9 @@ pub struct Records {
 
 impl Records {
     /// Ended jobs from a sequence number on, oldest first.
-    pub fn history(&self, first: u64) -> impl Iterator<Item = &PastJob> {
+    pub fn history(&self, first: u64) -> impl Iterator<Item = &Arc<PastJob>> {
         let start = self.history.partition_point(|past| past.sequence < first);
-        self.history.range(start..).map(AsRef::as_ref)
+        self.history.range(start..)
     }
 
     pub fn next_sequence(&self) -> u64 {

@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Call, Fault, FaultKind, Instance, Policy, Records};
-use crate::model::{Decision, Event, Explanation, JobId, Phase, Rejection, Span, Time, Violation};
+use super::archive::Tap;
+use super::{Archive, Call, Consultation, Fault, FaultKind, Instance, Policy};
+use crate::model::{
+    Decision, Event, Explanation, JobId, Phase, Plan, Rejection, Span, Time, Violation,
+};
 
 /// How often in a row a policy hears of invalid plans and may try again.
 const RETRIES: u32 = 3;
@@ -18,10 +21,16 @@ pub(super) struct Tenure {
     pub reasons: BTreeMap<JobId, String>,
     pub wake_at: Option<Time>,
     invalid_answers: u32,
+    /// Its calls that have yet to be reported, if any are.
+    pub minutes: Option<Vec<Consultation>>,
 }
 
 impl Tenure {
-    pub fn begin(policy: Arc<dyn Policy>, present: Vec<Event>) -> Result<Self, Fault> {
+    pub fn begin(
+        policy: Arc<dyn Policy>,
+        present: Vec<Event>,
+        keeps_minutes: bool,
+    ) -> Result<Self, Fault> {
         let instance = policy.instantiate()?;
         Ok(Self {
             policy,
@@ -30,6 +39,7 @@ impl Tenure {
             reasons: BTreeMap::new(),
             wake_at: None,
             invalid_answers: 0,
+            minutes: keeps_minutes.then(Vec::new),
         })
     }
 
@@ -57,11 +67,35 @@ impl Tenure {
         if self.wake_at.is_some_and(|time| time <= call.now) {
             self.untold.push(Event::Woken);
         }
-        let mut decision = self.instance.decide(call, &self.untold)?;
+        let mut decision = self.decide(call)?;
         self.untold.clear();
         self.wake_at = decision.wake_at.map(|time| time.max(call.now + Span::MILLISECOND));
         self.reasons.extend(decision.waiting.drain(..).filter(|&(job, _)| is_waiting(job)));
         Ok(decision)
+    }
+
+    fn decide(&mut self, call: Call<'_>) -> Result<Decision, Fault> {
+        let Some(minutes) = &mut self.minutes else {
+            return self.instance.decide(call, &self.untold);
+        };
+        let (Call { now, nodes, jobs, .. }, tap) = (call, Tap::on(call.records));
+        let result =
+            self.instance.decide(Call { records: &(tap.clone() as _), ..call }, &self.untold);
+        let (events, fuel) = (std::mem::take(&mut self.untold), self.instance.fuel_used());
+        minutes.push(Consultation {
+            now,
+            nodes,
+            jobs,
+            events,
+            lookups: tap.take(),
+            result: result.clone(),
+            fuel,
+        });
+        result
+    }
+
+    pub fn fuel_used(&self) -> u64 {
+        self.instance.fuel_used()
     }
 
     /// Passes on an answer's rejections, unless it has had too many chances.
@@ -87,9 +121,10 @@ impl Tenure {
 pub struct Briefing {
     pub(super) now: Time,
     pub(super) events: Vec<Event>,
-    pub(super) records: Arc<Records>,
+    pub(super) records: Arc<dyn Archive>,
     pub(super) nodes: usize,
     pub(super) jobs: usize,
+    pub(super) keeps_minutes: bool,
 }
 
 /// An instance that has heard a [`Briefing`], and whose answer was not applied.
@@ -104,15 +139,14 @@ impl Briefing {
         let waiting: Vec<JobId> = waiting.collect();
         let call =
             Call { now: self.now, records: &self.records, nodes: self.nodes, jobs: self.jobs };
-        let mut tenure = Tenure::begin(policy, self.events)?;
+        let mut tenure = Tenure::begin(policy, self.events, self.keeps_minutes)?;
         let decision = tenure.consult(call, |job| waiting.binary_search(&job).is_ok())?;
         for (plan, position) in decision.plans.iter().zip(0..) {
-            tenure.tell(Event::PlanRejected(Arc::new(Rejection {
-                plan: position,
-                violation: Violation::NotApplied,
-                job: plan.actions.first().map(|action| action.job()),
-                detail: "the policy was not yet active".into(),
-            })));
+            tenure.tell(Event::PlanRejected(not_applied(
+                position,
+                plan,
+                "the policy was not yet active",
+            )));
         }
         Ok(Understudy(tenure))
     }
@@ -127,4 +161,13 @@ impl Briefing {
         let call = Call { now: self.now, records: &records, nodes: self.nodes, jobs: self.jobs };
         self.rehearse(policy)?.0.instance.explain(call, job)
     }
+}
+
+pub(super) fn not_applied(position: u32, plan: &Plan, why: &str) -> Arc<Rejection> {
+    Arc::new(Rejection {
+        plan: position,
+        violation: Violation::NotApplied,
+        job: plan.actions.first().map(|action| action.job()),
+        detail: why.into(),
+    })
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Call, Effect, Engine, Fault, Policy, Records};
+use super::{Archive, Call, Effect, Engine, Fault, Policy};
 use crate::model::{Event, Time};
 
 /// A training that has been asked for. It sees the records as they were then.
@@ -11,7 +11,7 @@ use crate::model::{Event, Time};
 pub struct Lesson {
     policy: Arc<dyn Policy>,
     now: Time,
-    records: Arc<Records>,
+    records: Arc<dyn Archive>,
 }
 
 pub struct Learnt {
@@ -20,6 +20,10 @@ pub struct Learnt {
 }
 
 impl Lesson {
+    pub(super) fn new(policy: Arc<dyn Policy>, now: Time, records: Arc<dyn Archive>) -> Self {
+        Self { policy, now, records }
+    }
+
     pub fn run(&self) -> Learnt {
         let call = Call { now: self.now, records: &self.records, nodes: 0, jobs: 0 };
         let blob = self.policy.instantiate().and_then(|mut instance| instance.train(call));
@@ -45,11 +49,7 @@ impl Engine {
     pub(super) fn begin_training(&mut self) {
         if let Some(policy) = self.active_policy().filter(|_| !self.is_training).cloned() {
             self.is_training = true;
-            self.effects.push(Effect::Train(Lesson {
-                policy,
-                now: self.now,
-                records: self.records.clone(),
-            }));
+            self.effects.push(Effect::Train(Lesson::new(policy, self.now, self.records.clone())));
         }
     }
 

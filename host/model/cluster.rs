@@ -30,7 +30,7 @@ impl Capabilities {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     pub model: String,
     /// What jobs can use, the driver's reserve left out.
@@ -45,7 +45,7 @@ impl Gpu {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Node {
     pub id: NodeId,
     pub name: String,
@@ -64,7 +64,7 @@ impl Node {
 }
 
 /// Where a job may run.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Scope {
     pub id: ScopeId,
     /// In ascending order.
@@ -73,7 +73,7 @@ pub struct Scope {
     pub excluded: Vec<GpuId>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tenant {
     pub name: String,
@@ -108,7 +108,7 @@ impl Tenant {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rules {
     pub min_run: Span,
     pub max_gpus_per_user: Option<u32>,

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Job, JobId, Node, Outcome, Rejection, Rules, Scope, Tenant};
 
 /// Cheap to clone, so that a snapshot of a long queue does not pause scheduling.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Event {
     RulesChanged(Rules),
     TenantChanged(Arc<Tenant>),

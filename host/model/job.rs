@@ -138,7 +138,7 @@ impl Request {
 }
 
 /// The part of an allocation that lies on one node.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slot {
     pub node: NodeId,
     pub gpus: Vec<u32>,
@@ -153,7 +153,7 @@ impl Slot {
 
 pub type Allocation = Vec<Slot>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     Waiting,
     Reserved,
@@ -197,7 +197,7 @@ impl fmt::Display for Throttle {
 }
 
 /// The part of a job that changes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub phase: Phase,
     pub since: Time,
@@ -251,7 +251,7 @@ impl Status {
 }
 
 /// A job that has not ended.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub id: JobId,
     pub submitted: Time,
@@ -285,7 +285,7 @@ impl fmt::Display for Outcome {
 }
 
 /// A job that has ended.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PastJob {
     /// Its position in the history.
     pub sequence: u64,

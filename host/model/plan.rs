@@ -1,10 +1,13 @@
 //! What a policy answers. `wit/job-policy.wit` documents each field.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Allocation, JobId, Span, StopMode, Throttle, Time};
+use crate::text::count;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Action {
     Start { job: JobId, allocation: Allocation, lease_until: Option<Time> },
     Stop(JobId, StopMode),
@@ -31,14 +34,33 @@ impl Action {
     }
 }
 
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Start { job, allocation, .. } => {
+                let gpus = allocation.iter().flat_map(|slot| &slot.gpus).map(u32::to_string);
+                match gpus.collect::<Vec<_>>().join(",") {
+                    gpus if gpus.is_empty() => write!(f, "start job {job}"),
+                    gpus => write!(f, "start job {job} on GPU {gpus}"),
+                }
+            }
+            Self::Stop(job, mode) => write!(f, "{mode} job {job}"),
+            Self::CheckpointAfterEpoch(job, _) => write!(f, "checkpoint job {job} after its epoch"),
+            Self::Renew(job, _) => write!(f, "renew the lease of job {job}"),
+            Self::Resize(job, cpus) => write!(f, "resize job {job} to {}", count(*cpus, "core")),
+            Self::Throttle(job, throttle) => write!(f, "set job {job} to {throttle}"),
+        }
+    }
+}
+
 /// Actions that are accepted or rejected together.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub actions: Vec<Action>,
     pub reason: String,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Decision {
     pub plans: Vec<Plan>,
     pub waiting: Vec<(JobId, String)>,
@@ -47,7 +69,7 @@ pub struct Decision {
     pub train: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Violation {
     UnknownJob,
     WrongPhase,
@@ -65,7 +87,7 @@ pub enum Violation {
 }
 
 /// A plan that changed nothing.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rejection {
     /// Its position in the decision.
     pub plan: u32,

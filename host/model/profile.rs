@@ -47,7 +47,7 @@ pub struct Traffic {
 }
 
 /// GPU-seconds.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     pub received: f64,
     pub deserved: f64,

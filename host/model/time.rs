@@ -175,9 +175,13 @@ fn as_in_slurm(text: &str) -> Option<f64> {
     Some(days.map_or(Some(0.0), whole)? * 86_400.0 + clock)
 }
 
+/// In seconds. A binary format gets microseconds, which lose nothing.
 impl Serialize for Span {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_f64(self.as_secs_f64())
+        match serializer.is_human_readable() {
+            true => serializer.serialize_f64(self.as_secs_f64()),
+            false => serializer.serialize_u64(self.0),
+        }
     }
 }
 
@@ -213,14 +217,20 @@ impl<'de> Deserialize<'de> for Span {
             }
         }
 
-        deserializer.deserialize_any(Visitor)
+        match deserializer.is_human_readable() {
+            true => deserializer.deserialize_any(Visitor),
+            false => u64::deserialize(deserializer).map(Self),
+        }
     }
 }
 
 /// A policy may name any moment, but what is written must be readable again.
 impl Serialize for Time {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_f64(self.as_secs_f64().min(MAX_SECS))
+        match serializer.is_human_readable() {
+            true => serializer.serialize_f64(self.as_secs_f64().min(MAX_SECS)),
+            false => serializer.serialize_u64(self.0),
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use super::wit::base;
 use super::{
     Description, LoadError, Setting, content_hash, instance, parameters, refusal, serving, wasi,
 };
-use crate::engine::{Fault, FaultKind, Identity};
+use crate::engine::{Fault, FaultKind, Identity, Recipe};
 use crate::text::one_line;
 
 /// What a policy schedules.
@@ -112,7 +112,10 @@ impl Component {
             parameters_hash: content_hash(serde_json::json!(parameters).to_string().as_bytes()),
             parameters,
         });
-        let policy = Configured { code: self.code.clone(), settings, identity, guest: PhantomData };
+        let given = given.iter().map(|Setting { name, value }| (name.clone(), value.clone()));
+        let recipe = Recipe { component: self.bytes.clone(), settings: given.collect() };
+        let policy =
+            Configured { code: self.code.clone(), settings, identity, recipe, guest: PhantomData };
         start(&policy).map_err(LoadError::Fault)?.map_err(LoadError::Refused)?;
         Ok(Arc::new(policy))
     }
@@ -123,6 +126,7 @@ pub struct Configured<G = instance::Guest> {
     code: Code,
     settings: Vec<base::Setting>,
     pub(super) identity: Arc<Identity>,
+    pub(super) recipe: Recipe,
     guest: PhantomData<fn() -> G>,
 }
 

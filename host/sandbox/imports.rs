@@ -8,11 +8,9 @@ use super::limits::{self, Growth, within};
 use super::wit::logging::Level;
 use super::wit::records::{CurrentLoad, Measurements, PastJob, Usage};
 use super::wit::{base, cluster, decisions, logging, records};
-use crate::engine::{Fault, FaultKind, Records};
-use crate::model::{JobId, NodeId, Time};
+use crate::engine::{Answer, Archive, Fault, FaultKind, Question};
+use crate::model::{JobId, Load, NodeId, Time};
 use crate::text::one_line;
-
-const HISTORY_PAGE: usize = 1_000;
 
 /// The host's side of one instance.
 #[derive(Default)]
@@ -27,7 +25,7 @@ pub struct Host {
 pub struct CallState {
     pub now: Time,
     /// None while the policy is being set up.
-    pub records: Option<Arc<Records>>,
+    pub records: Option<Arc<dyn Archive>>,
     pub import_units: usize,
     pub log_lines: usize,
     pub log_bytes: usize,
@@ -73,9 +71,14 @@ impl Host {
         Ok(())
     }
 
-    fn look_up<T>(&mut self, find: impl FnOnce(&Records, Time) -> Option<T>) -> Result<Option<T>> {
+    fn ask(&mut self, question: Question) -> Result<Option<Answer>> {
         self.charge(1)?;
-        Ok(self.call.records.as_deref().and_then(|records| find(records, self.call.now)))
+        Ok(self.call.records.as_ref().and_then(|records| records.answer(self.call.now, question)))
+    }
+
+    fn usage(&mut self, question: Question) -> Result<Option<Usage>> {
+        let Some(Answer::Usage(usage)) = self.ask(question)? else { return Ok(None) };
+        Ok(Some(usage.into()))
     }
 }
 
@@ -91,44 +94,50 @@ impl logging::Host for Host {
 
 impl records::Host for Host {
     fn job_usage(&mut self, job: u64) -> Result<Option<Usage>> {
-        self.look_up(|records, now| records.ledger.job_usage(now, JobId(job)).map(Into::into))
+        self.usage(Question::JobUsage(JobId(job)))
     }
 
     fn tenant_usage(&mut self, tenant: String, since: u64) -> Result<Option<Usage>> {
-        self.charge(tenant.len() >> 12)?;
-        self.look_up(|records, now| {
-            records.ledger.tenant_usage(now, &tenant, Time(since)).map(Into::into)
-        })
+        // A journal keeps the name, however long it is.
+        self.charge(tenant.len() >> 8)?;
+        self.usage(Question::TenantUsage(tenant, Time(since)))
     }
 
     fn profile(&mut self, job: u64) -> Result<Option<Measurements>> {
-        self.look_up(|records, _| {
-            records.profiles.get(&JobId(job)).map(|profile| profile.as_ref().into())
-        })
+        let Some(Answer::Profile(profile)) = self.ask(Question::Profile(JobId(job)))? else {
+            return Ok(None);
+        };
+        Ok(Some(profile.as_ref().into()))
     }
 
     fn load(&mut self, job: u64) -> Result<CurrentLoad> {
-        let load = self.look_up(|records, _| records.loads.get(&JobId(job)).copied())?;
-        Ok(load.unwrap_or_default().into())
+        let Some(Answer::Load(load)) = self.ask(Question::Load(JobId(job)))? else {
+            return Ok(Load::default().into());
+        };
+        Ok(load.into())
     }
 
     fn memory_traffic(&mut self, node: u32) -> Result<Option<f64>> {
-        self.look_up(|records, _| records.memory_traffic.get(&NodeId(node)).copied())
+        let Some(Answer::MemoryTraffic(gbs)) = self.ask(Question::MemoryTraffic(NodeId(node)))?
+        else {
+            return Ok(None);
+        };
+        Ok(Some(gbs))
     }
 
     fn history(&mut self, first: u64) -> Result<Vec<PastJob>> {
-        let page = self.look_up(|records, _| {
-            Some(records.history(first).take(HISTORY_PAGE).map(Into::into).collect())
-        })?;
-        let page: Vec<PastJob> = page.unwrap_or_default();
+        let Some(Answer::History(page)) = self.ask(Question::History(first))? else {
+            return Ok(Vec::new());
+        };
         self.charge(page.len())?;
-        Ok(page)
+        Ok(page.iter().map(|past| past.as_ref().into()).collect())
     }
 
     fn blob(&mut self) -> Result<Option<Vec<u8>>> {
-        let blob =
-            self.call.records.as_ref().and_then(|records| records.blobs.get(&self.policy)).cloned();
-        self.charge(1 + blob.as_ref().map_or(0, |blob| blob.len() >> 12))?;
-        Ok(blob.map(|blob| blob.to_vec()))
+        let Some(Answer::Blob(blob)) = self.ask(Question::Blob(self.policy.clone()))? else {
+            return Ok(None);
+        };
+        self.charge(blob.len() >> 12)?;
+        Ok(Some(blob.to_vec()))
     }
 }

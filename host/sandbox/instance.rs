@@ -8,7 +8,7 @@ use super::imports::Host;
 use super::limits::{self, Budget, within};
 use super::meter::Meter;
 use super::{Configured, Plugin, World, bindings, wit};
-use crate::engine::{Call, Fault, FaultKind, Identity, Instance, Policy};
+use crate::engine::{Call, Fault, FaultKind, Identity, Instance, Policy, Recipe};
 use crate::model::{Decision, Event, Explanation, JobId};
 
 pub struct Guest {
@@ -85,6 +85,10 @@ impl Instance for Guest {
             .run(Budget::TRAINING, Some(call), |store| scheduler.call_train(store, call.now.0))?;
         check_blob(blob.as_deref()).map(|()| blob)
     }
+
+    fn fuel_used(&self) -> u64 {
+        self.meter.fuel_used
+    }
 }
 
 fn check_blob(blob: Option<&[u8]>) -> Result<(), Fault> {
@@ -100,5 +104,9 @@ impl Policy for Configured<Guest> {
 
     fn instantiate(&self) -> Result<Box<dyn Instance>, Fault> {
         Ok(Box::new(self.start_again()?))
+    }
+
+    fn recipe(&self) -> Option<Recipe> {
+        Some(self.recipe.clone())
     }
 }

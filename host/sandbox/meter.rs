@@ -13,6 +13,8 @@ use crate::text::one_line;
 pub struct Meter {
     store: Store<Host>,
     pub backstop: Option<Duration>,
+    /// By the latest call.
+    pub fuel_used: u64,
 }
 
 impl Meter {
@@ -20,7 +22,7 @@ impl Meter {
         let mut store = Store::new(engine, Host { policy: policy.into(), ..Host::default() });
         store.limiter(|host| &mut host.growth);
         store.set_max_component_handles(limits::HANDLES);
-        Self { store, backstop }
+        Self { store, backstop, fuel_used: 0 }
     }
 
     /// `call` is given where the guest may read the records.
@@ -43,6 +45,7 @@ impl Meter {
             store.set_epoch_deadline(backstop.div_duration_f64(TICK).ceil() as u64 + 1);
         }
         let result = store.set_fuel(budget.fuel).and_then(|()| enter(store));
+        self.fuel_used = budget.fuel.saturating_sub(store.get_fuel().unwrap_or(0));
         // Letting go of the records spares the engine a copy of them.
         let last_error = std::mem::take(&mut store.data_mut().call).last_error;
         result.map_err(|error| self.diagnose(&error, budget, last_error))

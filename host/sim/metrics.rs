@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::Life;
 use super::Schedule;
-use crate::engine::{Entry, Journal, Ledger};
+use crate::engine::{Daybook, Entry, Ledger};
 use crate::model::{JobId, Span, Time, Usage};
 
 /// Received over deserved GPU time, below which a job or a tenant's day counts as treated unfairly.
@@ -88,14 +88,14 @@ impl Schedule<'_> {
     fn unfairness(&self, origin: Time) -> (f64, f64) {
         let mut ledger =
             Ledger::new(self.layout.nodes.iter().map(|node| node.gpus.len() as u64).sum());
-        let mut journal = Journal::default();
+        let mut daybook = Daybook::default();
         for tenant in &self.layout.tenants {
             ledger.set_weight(origin, &tenant.name, tenant.weight);
         }
         for (life, id) in self.lives.iter().zip(0..).filter(|(life, _)| life.job.request.gpus > 0) {
             ledger.open(origin, &life.job.request.tenant);
             let runs = life.runs.iter().map(|run| (run.start, Some(run.end)));
-            journal.add(JobId(id), &life.job.request, (life.job.submit, Some(life.ended())), runs);
+            daybook.add(JobId(id), &life.job.request, (life.job.submit, Some(life.ended())), runs);
         }
 
         let unfair = |usage: Usage| {
@@ -110,7 +110,7 @@ impl Schedule<'_> {
             }
         };
         let mut midnight = origin + Span::DAY;
-        for (time, id, entry) in journal.in_order() {
+        for (time, id, entry) in daybook.in_order() {
             while midnight < time {
                 close_day(&ledger, midnight);
                 midnight = midnight + Span::DAY;

@@ -86,11 +86,7 @@ impl Story {
                         ejection.fault.reason,
                     ));
                 }
-                Effect::Changed(_)
-                | Effect::Kill(_)
-                | Effect::Saved(_)
-                | Effect::Weighed(_)
-                | Effect::Train(_) => {}
+                _ => {}
             }
         }
     }

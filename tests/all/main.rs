@@ -13,13 +13,16 @@ mod hot_loading;
 mod jobs;
 mod loading;
 mod lucid;
+mod operating;
 mod pickyman;
 mod policies;
 mod preemption;
 mod profiling;
+mod replay;
 mod restart;
 mod scenarios;
 mod serving;
+mod shadow;
 mod simulator;
 #[doc(hidden)]
 #[path = "../support/mod.rs"]

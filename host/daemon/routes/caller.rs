@@ -56,6 +56,10 @@ impl Caller {
         Ok(tokio::task::spawn_blocking(move || with(Account::look_up(self.uid, self.gid))).await?)
     }
 
+    pub async fn name(self) -> anyhow::Result<String> {
+        self.look_up(|account| account.name).await
+    }
+
     /// An admin is among everybody.
     pub(super) async fn is_among(self, services: &Services, list: &[String]) -> bool {
         let list = [&services.config.get().admins, list].concat();

@@ -1,13 +1,21 @@
 //! Routes for the machine and its GPUs.
 
 use anyhow::Context;
+use std::sync::Arc;
+
+use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 
 use super::caller::Caller;
-use super::{Answer, Failure, Shared};
-use crate::api::{Gpu, Node};
+use super::failure::parse;
+use super::{Answer, Failure, Services, Shared};
+use crate::api::{Drain, Gpu, Maintenance, Node};
+use crate::node::wall_clock;
+use crate::text::one_line;
+
+const REASON_CHARS: usize = 200;
 
 pub async fn node(State(services): Shared) -> Answer<Node> {
     Ok(Json(services.scheduler.call(|scheduler| scheduler.node()).await?))
@@ -34,5 +42,47 @@ pub async fn ignore(
         .ignore(index)
         .await
         .context("the NVIDIA driver does not answer; check `nvidia-smi`")?;
+    list(State(services)).await
+}
+
+pub async fn drain(
+    State(services): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<Vec<Gpu>> {
+    let Maintenance { gpus, reason } = parse(&body)?;
+    let reason = reason.map(|reason| one_line(&reason, REASON_CHARS));
+    set_drain(
+        services,
+        caller,
+        gpus,
+        Some(Drain { by: caller.name().await?, since_s: wall_clock(), reason }),
+    )
+    .await
+}
+
+pub async fn resume(
+    State(services): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<Vec<Gpu>> {
+    set_drain(services, caller, parse::<Maintenance>(&body)?.gpus, None).await
+}
+
+async fn set_drain(
+    services: Arc<Services>,
+    caller: Caller,
+    gpus: Vec<usize>,
+    drain: Option<Drain>,
+) -> Answer<Vec<Gpu>> {
+    caller.require_admin(&services, "drain or resume").await?;
+    let what = if gpus.is_empty() { "the node".into() } else { format!("GPUs {gpus:?}") };
+    let how = match &drain {
+        Some(drain) => drain.to_string(),
+        None => format!("resumed by {}", caller.name().await?),
+    };
+    let done = services.scheduler.call(move |scheduler| scheduler.drain(&gpus, drain)).await?;
+    done.map_err(|error| Failure::invalid(format!("{error:#}")))?;
+    tracing::info!("{what}: {how}");
     list(State(services)).await
 }

@@ -1,17 +1,19 @@
 //! Routes for jobs that have been submitted.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use anyhow::Context;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use serde::Deserialize;
 
 use super::caller::Caller;
 use super::logs::{Position, read_log};
 use super::{Answer, Failure, Services, Shared};
-use crate::api::{self, Job, Why};
+use crate::api::{self, Hold, Job, Selection, Why};
+use crate::daemon::record::Record;
 use crate::daemon::scheduler::ShuttingDown;
 use crate::daemon::store::Store;
 use crate::model::JobId;
@@ -52,30 +54,33 @@ impl Services {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Selection {
-    #[serde(default)]
-    all: bool,
-}
-
-pub async fn list(State(services): Shared, Query(selection): Query<Selection>) -> Answer<Vec<Job>> {
-    let mut jobs = services.scheduler.call(|scheduler| scheduler.jobs()).await?;
-    if !selection.all {
-        jobs.retain(|job| !job.state.has_ended());
-        return Ok(Json(jobs));
+pub async fn list(
+    State(services): Shared,
+    Query(selection): Query<Selection>,
+) -> Result<Response, Failure> {
+    let (wanted, database) = (selection.clone(), services.state.database());
+    let mut jobs = services.scheduler.call(move |scheduler| scheduler.select_jobs(&wanted)).await?;
+    let respond = |jobs: Vec<Job>| Json(Vec::from_iter(jobs.iter().rev())).into_response();
+    if !selection.includes_ended() {
+        return Ok(tokio::task::spawn_blocking(move || respond(jobs))
+            .await
+            .map_err(anyhow::Error::from)?);
     }
-    let database = services.state.database();
     let merged = services.work(move || {
-        let stored = Store::reader(&database)?
-            .jobs()?
-            .into_iter()
-            .map(|record| (record.id, record.view(wall_clock())));
-        let mut all: BTreeMap<_, _> = stored.collect();
-        all.extend(jobs.into_iter().map(|job| (job.id, job)));
-        anyhow::Ok(all.into_values().collect())
+        let (most, known) = (
+            selection.last.unwrap_or(usize::MAX),
+            BTreeSet::from_iter(jobs.iter().map(|job| job.id)),
+        );
+        let is_wanted = |record: &Record| {
+            !known.contains(&record.id) && selection.admits(record.state(), &record.request)
+        };
+        let stored = Store::reader(&database)?.latest_jobs(most, is_wanted)?;
+        jobs.extend(stored.iter().map(|record| record.view(wall_clock())));
+        jobs.sort_by_key(|job| Reverse(job.id));
+        jobs.truncate(most);
+        anyhow::Ok(respond(jobs))
     });
-    Ok(Json(merged.await??))
+    Ok(merged.await??)
 }
 
 pub async fn show(State(services): Shared, Path(id): Path<JobId>) -> Answer<Job> {
@@ -91,9 +96,11 @@ pub async fn wait(State(services): Shared, Path(id): Path<JobId>) -> Answer<Job>
 
 pub async fn why(State(services): Shared, Path(id): Path<JobId>) -> Answer<Why> {
     let (_, job) = services.job(id).await?;
-    let (policy, hearing) =
-        services.scheduler.call(|scheduler| (scheduler.policy_name(), scheduler.hearing())).await?;
-    let explained = match hearing.filter(|_| !job.state.has_ended()) {
+    let (policy, hearing) = services
+        .scheduler
+        .call(move |scheduler| (scheduler.policy_name(), scheduler.hearing(id)))
+        .await?;
+    let explained = match hearing {
         Some((policy, briefing)) => services.work(move || briefing.explain(policy, id)).await?,
         None => Ok(None),
     };
@@ -146,5 +153,29 @@ pub async fn cancel(
             format!("job {id} is cancelled, but a crash of the daemon could undo that: {problem}"),
         )
     })?;
+    show(State(services), Path(id)).await
+}
+
+pub async fn hold(
+    services: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<JobId>,
+) -> Answer<Job> {
+    set_hold(services, caller, id, true).await
+}
+
+pub async fn release(
+    services: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<JobId>,
+) -> Answer<Job> {
+    set_hold(services, caller, id, false).await
+}
+
+async fn set_hold(State(services): Shared, caller: Caller, id: JobId, is_on: bool) -> Answer<Job> {
+    services.own_job(caller, id, "hold or release it").await?;
+    let hold = Hold { by: caller.name().await?, by_admin: caller.is_among(&services, &[]).await };
+    let done = services.scheduler.call(move |scheduler| scheduler.hold(id, hold, is_on)).await?;
+    done.map_err(|error| Failure::new(StatusCode::CONFLICT, error))?;
     show(State(services), Path(id)).await
 }

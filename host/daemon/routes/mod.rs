@@ -7,6 +7,7 @@ mod jobs;
 mod logs;
 mod policy;
 mod services;
+mod shadow;
 mod submission;
 mod tenants;
 
@@ -76,7 +77,11 @@ pub async fn serve(
         .route("/v1/jobs/{id}/program", get(jobs::program))
         .route("/v1/jobs/{id}/log", get(jobs::log))
         .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
+        .route("/v1/jobs/{id}/hold", post(jobs::hold))
+        .route("/v1/jobs/{id}/release", post(jobs::release))
         .route("/v1/node", get(gpus::node))
+        .route("/v1/drain", post(gpus::drain))
+        .route("/v1/resume", post(gpus::resume))
         .route("/v1/gpus", get(gpus::list))
         .route("/v1/gpus/{index}/ignore", post(gpus::ignore))
         .route("/v1/shares", get(tenants::shares))
@@ -89,6 +94,11 @@ pub async fn serve(
         .route("/v1/policies", get(policy::list))
         .route("/v1/policy", get(policy::status).put(policy::choose))
         .route("/v1/policy/rollback", post(policy::rollback))
+        .route("/v1/policy/shadow", get(shadow::report).put(shadow::begin))
+        .route("/v1/policy/shadow/stop", post(shadow::end))
+        .route("/v1/policy/promote", post(shadow::promote))
+        .route("/v1/policy/history", get(policy::history))
+        .route("/v1/policy/journal", get(policy::journal))
         .fallback(async || {
             Failure::new(
                 StatusCode::NOT_FOUND,

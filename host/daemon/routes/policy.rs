@@ -1,16 +1,19 @@
 //! Routes for policies.
 
+use std::collections::VecDeque;
+
 use axum::body::Bytes;
 use axum::extract::{Query, State};
+use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::Deserialize;
 
 use super::caller::Caller;
 use super::failure::parse;
 use super::{Answer, Failure, Services, Shared};
-use crate::api::{Available, Choice, PolicyStatus};
+use crate::api::{Available, Change, JournalPlace, PolicyStatus};
 use crate::daemon::swapper::Swap;
-use crate::sandbox::{Setting, World};
+use crate::sandbox::World;
 
 pub async fn status(State(services): Shared) -> Answer<PolicyStatus> {
     Ok(Json(services.scheduler.call(|scheduler| scheduler.policy_status(World::Job)).await??))
@@ -29,9 +32,7 @@ pub async fn choose(
     Extension(caller): Extension<Caller>,
     body: Bytes,
 ) -> Answer<PolicyStatus> {
-    let Choice { policy, parameters } = parse(&body)?;
-    let settings = parameters.into_iter().map(|(name, value)| Setting { name, value }).collect();
-    swap(&services, caller, Swap::To { policy, settings }).await
+    services.swap(caller, Swap::To(parse(&body)?)).await
 }
 
 #[derive(Deserialize)]
@@ -45,13 +46,40 @@ pub async fn rollback(
     Extension(caller): Extension<Caller>,
     Query(Which { world }): Query<Which>,
 ) -> Answer<PolicyStatus> {
-    swap(&services, caller, Swap::Back(world.unwrap_or(World::Job))).await
+    services.swap(caller, Swap::Back(world.unwrap_or(World::Job))).await
 }
 
-async fn swap(services: &Services, caller: Caller, swap: Swap) -> Answer<PolicyStatus> {
-    caller.require_admin(services, "change the policy").await?;
-    let swapped = services.swapper.clone().swap(swap).await;
-    swapped
-        .map(Json)
-        .map_err(|error| Failure::invalid(format!("{error:#}\nThe active policy is unchanged.")))
+pub async fn history(State(services): Shared) -> Answer<VecDeque<Change>> {
+    Ok(Json(services.scheduler.call(|scheduler| scheduler.changes().clone()).await?))
+}
+
+/// Answers once the journal holds every call so far.
+pub async fn journal(
+    State(services): Shared,
+    Extension(caller): Extension<Caller>,
+) -> Answer<JournalPlace> {
+    caller.require_admin(&services, "read the journal").await?;
+    let (flushed, done) = tokio::sync::oneshot::channel();
+    if !services
+        .scheduler
+        .call(|scheduler| scheduler.flush_journal(|| _ = flushed.send(())))
+        .await?
+    {
+        return Err(Failure::new(
+            StatusCode::NOT_FOUND,
+            "no journal is kept, since `journal_mib` is 0",
+        ));
+    }
+    _ = done.await;
+    Ok(Json(JournalPlace { directory: services.state.journal() }))
+}
+
+impl Services {
+    pub(super) async fn swap(&self, caller: Caller, swap: Swap) -> Answer<PolicyStatus> {
+        caller.require_admin(self, "change the policy").await?;
+        let swapped = self.swapper.clone().swap(swap, Some(caller.name().await?)).await;
+        swapped.map(Json).map_err(|error| {
+            Failure::invalid(format!("{error:#}\nThe active policy is unchanged."))
+        })
+    }
 }

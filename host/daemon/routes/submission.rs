@@ -12,13 +12,17 @@ use super::{Answer, Failure, Shared};
 use crate::api::{Receipt, Submission};
 use crate::daemon::config::Config;
 use crate::daemon::membership::tenant_of;
-use crate::daemon::scheduler::SubmitError;
+use crate::daemon::scheduler::{Batch, SubmitError};
 use crate::model::{DEFAULT_GRACE, Interrupt, Request, Span};
 use crate::node::protocol::{OsText, Program};
 use crate::text::one_line;
 
 const NAME_CHARS: usize = 200;
 const ATTRIBUTES: usize = 32;
+const MAX_ARRAY: u32 = 10_000;
+const MAX_AFTER: usize = 10_000;
+/// Each job of an array is stored whole, and scheduling waits for that.
+const ARRAY_BYTES: usize = 256 << 20;
 /// A job keeps its GPUs for this long after it is cancelled or out of time, whoever objects.
 const MAX_GRACE: Span = Span::HOUR;
 
@@ -44,18 +48,39 @@ pub async fn submit(
     let tenant = tenant.map_err(Failure::forbidden)?;
     let request =
         request(&submission, &account.name, &tenant, &config).map_err(Failure::invalid)?;
+    check_size(&submission, body.len()).map_err(Failure::invalid)?;
+    let (array, after, hold) = (submission.array, submission.after.clone(), submission.hold);
     let program = program(submission).map_err(Failure::invalid)?;
-    match services
-        .scheduler
-        .call(move |scheduler| scheduler.submit(&account, request, &program))
-        .await?
-    {
-        Ok(id) => Ok(Json(Receipt { id })),
-        Err(error @ SubmitError::Refused(_)) => Err(Failure::invalid(error)),
+    let batch = Batch { account, request, program, array, after, hold };
+    match services.scheduler.call(move |scheduler| scheduler.submit(batch)).await? {
+        Ok(ids) => Ok(Json(Receipt { id: ids[0], ids })),
+        Err(error @ (SubmitError::Refused(_) | SubmitError::CannotFollow(_))) => {
+            Err(Failure::invalid(error))
+        }
         Err(error @ SubmitError::NotStored(_)) => {
             Err(Failure::new(StatusCode::INSUFFICIENT_STORAGE, error))
         }
     }
+}
+
+fn check_size(submission: &Submission, bytes: usize) -> Result<(), String> {
+    let (size, after) = (submission.array.unwrap_or(1), submission.after.len());
+    if !(1..=MAX_ARRAY).contains(&size) {
+        return Err(format!("an array has from 1 to {MAX_ARRAY} jobs, not {size}"));
+    }
+    if after > MAX_AFTER || after * size as usize > 100 * MAX_AFTER {
+        return Err(format!(
+            "a job may follow {MAX_AFTER} others at most, and an array {} in all; let one job follow them, and the rest follow that",
+            100 * MAX_AFTER
+        ));
+    }
+    if bytes * size as usize > ARRAY_BYTES {
+        return Err(format!(
+            "with this command and environment, an array may have {} jobs at most",
+            ARRAY_BYTES / bytes
+        ));
+    }
+    Ok(())
 }
 
 fn request(
@@ -128,7 +153,7 @@ fn request(
 }
 
 fn program(submission: Submission) -> Result<Program, String> {
-    let Submission { command, directory, environment, log, .. } = submission;
+    let Submission { command, directory, mut environment, log, .. } = submission;
     let bytes = |text: &OsText| text.as_os_str().as_encoded_bytes().to_vec();
     if command.first().is_none_or(|program| program.as_os_str().is_empty()) {
         return Err("`command` must name a program, such as [\"python\", \"train.py\"]".into());
@@ -156,6 +181,8 @@ fn program(submission: Submission) -> Result<Program, String> {
     }) {
         return Err("`log` must be a file: a job does not share your streams. Follow it with `hotberth logs -f`".into());
     }
+    // A job that submits another is not to pass its place in an array on.
+    environment.retain(|variable| !bytes(variable).starts_with(b"HOTBERTH_ARRAY_"));
     Ok(Program {
         log: log.map(Into::into),
         command,

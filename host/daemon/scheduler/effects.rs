@@ -11,66 +11,77 @@ use crate::node::ports;
 use crate::sandbox::World;
 
 impl Scheduler {
+    /// Following one may bring about more.
     pub(super) fn follow_effects(&mut self) {
         let mut effects = Vec::new();
         self.engine.drain_effects(&mut effects);
-        let mut must_go_on = false;
-        for effect in effects {
-            match effect {
-                Effect::Stop { job, .. } | Effect::Kill(job) if self.call_off_launch(job) => {
-                    self.take_back(job, None);
-                    must_go_on = true;
-                }
-                Effect::Launch { job, warrant } => self.begin_run(&job, warrant),
-                Effect::Stop { job, mode, epoch_wait, warrant } => {
-                    let now = self.engine.now();
-                    tracing::info!(%job, policy = warrant.policy.name, %mode, "stopping: {}", warrant.reason);
-                    if let Some(record) = self.record(job) {
-                        record.progress.stopping = Some(mode);
-                        record.progress.epoch_wait_until = epoch_wait.map(|limit| now + limit);
-                        record.progress.remark =
-                            Some(format!("preempted by {mode}: {}", warrant.reason));
-                    }
-                    self.deeds.push(Deed::Wish(
-                        job,
-                        epoch_wait.map_or(Wish::Stop(mode), Wish::CheckpointAfterEpoch),
-                    ));
-                }
-                Effect::Kill(job) => {
-                    if let Some(record) = self.record(job) {
-                        record.progress.cancelled = true;
-                    }
-                    self.deeds.push(Deed::Wish(job, Wish::Cancel));
-                }
-                Effect::Resize { job, warrant: Warrant { policy, reason } } => {
-                    let cpus = job.status.cpus();
-                    tracing::info!(job = %job.id, policy = policy.name, cpus, "resizing: {reason}");
-                    self.context.monitor.begin_stint(job.id, cpus);
-                }
-                Effect::Throttle { job, warrant: Warrant { policy, reason } } => {
-                    let limit = job.status.throttle;
-                    tracing::info!(job = %job.id, policy = policy.name, "set to {limit}: {reason}");
-                    self.deeds.push(Deed::Throttle(job.id));
-                }
-                Effect::Changed(job) => self.mirror(&job),
-                Effect::Ended(past) => self.conclude(&past),
-                Effect::Weighed(tenant) => self.unsaved.weights.push(Weighing {
-                    at: self.engine.now(),
-                    tenant: tenant.name.clone(),
-                    weight: tenant.weight,
-                }),
-                Effect::Rejected(rejection) => {
-                    tracing::warn!("a plan was rejected: {}", rejection.detail)
-                }
-                Effect::Ejected(ejection) => {
-                    self.note_ejection(World::Job, *ejection, self.seating())
-                }
-                Effect::Saved(policy) => _ = self.unsaved.blobs.insert(policy),
-                Effect::Train(lesson) => self.train(lesson),
-            }
+        while !effects.is_empty() {
+            effects.drain(..).for_each(|effect| self.follow_effect(effect));
+            self.engine.drain_effects(&mut effects);
         }
-        if must_go_on {
-            self.follow_effects();
+    }
+
+    fn follow_effect(&mut self, effect: Effect) {
+        match effect {
+            Effect::Stop { job, .. } | Effect::Kill(job) if self.call_off_launch(job) => {
+                self.take_back(job, None);
+            }
+            Effect::Launch { job, warrant } => self.begin_run(&job, warrant),
+            Effect::Stop { job, mode, epoch_wait, warrant } => {
+                let now = self.engine.now();
+                tracing::info!(%job, policy = warrant.policy.name, %mode, "stopping: {}", warrant.reason);
+                if let Some(record) = self.record(job) {
+                    record.progress.stopping = Some(mode);
+                    record.progress.epoch_wait_until = epoch_wait.map(|limit| now + limit);
+                    record.progress.remark =
+                        Some(format!("preempted by {mode}: {}", warrant.reason));
+                }
+                self.deeds.push(Deed::Wish(
+                    job,
+                    epoch_wait.map_or(Wish::Stop(mode), Wish::CheckpointAfterEpoch),
+                ));
+            }
+            Effect::Kill(job) => {
+                if let Some(record) = self.record(job) {
+                    record.progress.cancelled = true;
+                }
+                self.deeds.push(Deed::Wish(job, Wish::Cancel));
+            }
+            Effect::Resize { job, warrant: Warrant { policy, reason } } => {
+                let cpus = job.status.cpus();
+                tracing::info!(job = %job.id, policy = policy.name, cpus, "resizing: {reason}");
+                self.context.monitor.begin_stint(job.id, cpus);
+            }
+            Effect::Throttle { job, warrant: Warrant { policy, reason } } => {
+                let limit = job.status.throttle;
+                tracing::info!(job = %job.id, policy = policy.name, "set to {limit}: {reason}");
+                self.deeds.push(Deed::Throttle(job.id));
+            }
+            Effect::Changed(job) => self.mirror(&job),
+            Effect::Ended(past) => self.conclude(&past),
+            Effect::Weighed(tenant) => self.unsaved.weights.push(Weighing {
+                at: self.engine.now(),
+                tenant: tenant.name.clone(),
+                weight: tenant.weight,
+            }),
+            Effect::Rejected(rejection) => {
+                tracing::warn!("a plan was rejected: {}", rejection.detail)
+            }
+            Effect::Ejected(ejection) => {
+                self.journal.iter_mut().for_each(|journal| journal.add_ejection(&ejection));
+                self.note_ejection(World::Job, *ejection, self.seating())
+            }
+            Effect::Saved(policy) => _ = self.unsaved.blobs.insert(policy),
+            Effect::Train(lesson) => self.train(lesson),
+            Effect::Installed(identity, recipe) => self
+                .journal
+                .iter_mut()
+                .zip(recipe)
+                .for_each(|(journal, recipe)| journal.begin(&identity, recipe)),
+            Effect::Consulted(call) => {
+                self.journal.iter_mut().for_each(|journal| journal.add_call(call.clone()))
+            }
+            Effect::Glimpse(glimpse) => self.feed_shadow(glimpse),
         }
     }
 
@@ -133,6 +144,9 @@ impl Scheduler {
             None => progress.cores.clear(),
         }
         progress.stopping = progress.stopping.filter(|_| status.phase == Phase::Stopping);
+        if status.phase == Phase::Waiting {
+            self.review_parking(*id);
+        }
     }
 
     fn conclude(&mut self, past: &PastJob) {
@@ -152,11 +166,13 @@ impl Scheduler {
         progress.remark.take_if(|_| past.outcome != Outcome::Failed);
         (progress.frozen, progress.stopping, progress.throttle) = (false, None, None);
         progress.cores.clear();
+        progress.hold = None;
         tracing::info!(job = %past.id, "{}{}", past.outcome, progress.remark.as_ref().map(|remark| format!(": {remark}")).unwrap_or_default());
         // Only a frozen job ends with its processes still there.
         if progress.attempt.take().is_some() {
             self.deeds.push(Deed::Wish(past.id, Wish::Cancel));
         }
         self.waiters.remove(&past.id).into_iter().flatten().for_each(|waiter| _ = waiter.send(()));
+        self.tell_followers(past.id, past.outcome);
     }
 }

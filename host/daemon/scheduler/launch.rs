@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use tokio::sync::mpsc::unbounded_channel;
 
 use super::{Deed, Scheduler};
+use crate::api::ArrayPlace;
 use crate::daemon::record::Record;
 use crate::model::{JobId, Throttle};
 use crate::node::attempt::{Attempt, News, Origin, Wish};
@@ -162,8 +163,12 @@ impl Scheduler {
         ];
         let paths =
             paths.map(|(name, path)| [OsString::from(name), path.into()].join("=".as_ref()).into());
+        let array = record.progress.array.into_iter().flat_map(|ArrayPlace { index, size }| {
+            [format!("HOTBERTH_ARRAY_INDEX={index}"), format!("HOTBERTH_ARRAY_SIZE={size}")]
+        });
         always
             .into_iter()
+            .chain(array)
             .chain(order)
             .chain(rendezvous)
             .chain(signals)

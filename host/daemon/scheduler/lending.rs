@@ -121,6 +121,7 @@ impl Scheduler {
             };
             let offer = match (&self.gpus[index].1.health, ticket) {
                 (Health::Lost { .. }, _) => Offer::Unusable,
+                _ if self.drain_of(index).is_some() => Offer::Unusable,
                 (_, Some(ticket)) if self.lending.is_lent(asset) => Offer::Lent(ticket),
                 (Health::Ready, _) if on_it().next().is_some() => Offer::Busy,
                 (Health::Ready, _) => ticket.map_or(Offer::Free, Offer::Lent),
@@ -176,6 +177,7 @@ impl Scheduler {
         let spare = left.checked_sub(holders.iter().map(held).sum());
         let mut free = spare.unwrap_or(0);
         let offer = |asset| match self.lending.claims.get(&asset) {
+            _ if self.drains.contains_key(super::parking::NODE) => (asset, Offer::Unusable),
             Some(&ticket) if spare.is_some() || self.lending.is_lent(asset) => {
                 (asset, Offer::Lent(ticket))
             }

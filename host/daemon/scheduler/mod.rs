@@ -8,13 +8,15 @@ mod launch;
 mod lending;
 mod news;
 mod office;
+mod parking;
 mod pinning;
 mod policies;
 mod recovery;
 mod requests;
+mod shadowing;
 mod tenants;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -22,8 +24,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 pub use lending::{Asset, Offer, Offers, Pressure, Ticket};
 pub use office::Seating;
+pub use policies::Cause;
 pub use recovery::Parts;
-pub use requests::SubmitError;
+pub use requests::{Batch, SubmitError};
+pub use shadowing::NO_SHADOW;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
@@ -31,7 +35,9 @@ use super::config::Config;
 use super::record::Record;
 use super::state_dir::StateDir;
 use super::store::{Changes, Store, Weighing};
-use crate::engine::{Ejection, Engine};
+use crate::api::{Change, Drain};
+use crate::engine::Engine;
+use crate::journal::Journal;
 use crate::model::{JobId, Span, Time};
 use crate::node::attempt::{self, Files, Wish};
 use crate::node::cgroup::Cgroup;
@@ -101,7 +107,7 @@ impl Clock {
 struct Unsaved {
     jobs: BTreeSet<JobId>,
     policies: bool,
-    ejections: Vec<(World, Ejection)>,
+    history: Vec<Change>,
     blobs: BTreeSet<String>,
     weights: Vec<Weighing>,
     /// Why the last write failed.
@@ -133,6 +139,14 @@ pub struct Scheduler {
     postponed: BTreeMap<JobId, Time>,
     waiters: BTreeMap<JobId, Vec<oneshot::Sender<()>>>,
     offices: BTreeMap<World, office::Office>,
+    /// Of the policies.
+    history: VecDeque<Change>,
+    shadow: Option<shadowing::Shadowing>,
+    journal: Option<Journal>,
+    /// The jobs that wait for each to complete.
+    followers: BTreeMap<JobId, Vec<JobId>>,
+    /// By UUID, or [`parking::NODE`].
+    drains: BTreeMap<String, Drain>,
     lending: lending::Lending,
     gpus: Vec<(Device, GpuState)>,
     /// To the attempts that are being followed.
@@ -178,6 +192,9 @@ impl Scheduler {
             self.settle();
             replies.into_iter().for_each(|reply| reply());
         }
+        let (flushed, done) = mpsc::channel();
+        self.flush_journal(move || _ = flushed.send(()));
+        _ = done.recv_timeout(RETRY.into());
         self.store.close();
     }
 
@@ -217,10 +234,10 @@ impl Scheduler {
 
     /// What cannot be written now is kept, and tried again.
     fn save(&mut self) -> Result<(), String> {
-        let Unsaved { jobs, policies, ejections, blobs, weights, failure } = &self.unsaved;
+        let Unsaved { jobs, policies, history, blobs, weights, failure } = &self.unsaved;
         if jobs.is_empty()
             && !policies
-            && ejections.is_empty()
+            && history.is_empty()
             && blobs.is_empty()
             && weights.is_empty()
         {
@@ -230,7 +247,7 @@ impl Scheduler {
         let changes = Changes {
             jobs: jobs.iter().filter_map(|id| self.jobs.get(id)).collect(),
             policies: policies.then(|| self.appointments()),
-            ejections,
+            history,
             weights,
             blobs: blobs
                 .iter()

@@ -54,7 +54,9 @@ impl Scheduler {
     pub(super) fn announce_gpu(&mut self, index: usize) {
         let (device, state) = &self.gpus[index];
         let memory = device.memory.map(|memory| memory - state.ignored);
-        let ready = state.health == Health::Ready && !self.lending.withheld.contains(&index);
+        let ready = state.health == Health::Ready
+            && self.drain_of(index).is_none()
+            && !self.lending.withheld.contains(&index);
         let gpu = Gpu { model: device.model.clone(), memory, ready };
         self.engine.set_gpu(GpuId { node: NodeId(0), index: index as u32 }, gpu);
     }

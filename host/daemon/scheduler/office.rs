@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use crate::api::{self, PolicyStatus};
 use crate::daemon::library::Loaded;
-use crate::daemon::store::{Appointment, EJECTIONS_KEPT};
+use crate::daemon::store::Appointment;
 use crate::engine::{Ejection, Identity};
 use crate::model::Time;
 use crate::sandbox::World;
+
+const EJECTIONS_KEPT: usize = 20;
 
 /// Who decides, and who would after an ejection, as a core knows them.
 #[derive(Clone)]
@@ -30,7 +32,12 @@ pub struct Office {
 }
 
 impl Office {
-    pub fn restore(loaded: Vec<Arc<Loaded>>, since: Time, ejections: Vec<Ejection>) -> Self {
+    pub fn restore(
+        loaded: Vec<Arc<Loaded>>,
+        since: Time,
+        ejections: impl Iterator<Item = Ejection>,
+    ) -> Self {
+        let ejections = ejections.take(EJECTIONS_KEPT).collect();
         let identity = |rank: usize| loaded.get(rank).map(|policy| policy.identity().clone());
         let seating = identity(0).map(|active| Seating { active, previous: identity(1) });
         Self { seating, loaded, since, ejections, ..Self::default() }
@@ -80,23 +87,11 @@ impl Office {
     }
 
     pub fn appointments(&self) -> impl Iterator<Item = Appointment> {
-        self.chain().map(|policy| Appointment {
-            world: policy.world(),
-            hash: policy.identity().hash.clone(),
-            path: policy.path.clone(),
-            settings: policy.settings.clone(),
-            since: self.since,
-        })
+        self.chain().map(|policy| policy.appointment(self.since))
     }
 
     pub fn status(&self, world: World) -> Option<PolicyStatus> {
-        let describe = |policy: Arc<Loaded>| api::Office {
-            identity: Identity::clone(policy.identity()),
-            source: policy
-                .path
-                .as_ref()
-                .map_or("bundled".into(), |path| path.display().to_string()),
-        };
+        let describe = |policy: Arc<Loaded>| policy.office();
         let native = api::Office {
             identity: Identity::clone(&self.seating.as_ref()?.active),
             source: "native".into(),
@@ -110,6 +105,7 @@ impl Office {
             previous: previous.map(describe),
             ejections: self.ejections.clone(),
             refusal: self.refusal.clone(),
+            shadow: None,
             serving: None,
         })
     }

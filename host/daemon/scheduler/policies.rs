@@ -1,14 +1,39 @@
 //! Changes of policy. The job policy runs here, and the serving policy is only kept on record.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Scheduler;
 use super::office::{Office, Seating};
-use crate::api::PolicyStatus;
+use crate::api::{Change, ChangeKind, PolicyStatus};
 use crate::daemon::library::Loaded;
-use crate::daemon::store::Appointment;
-use crate::engine::{Briefing, Ejection, Fault, Lesson, Understudy};
+use crate::daemon::store::{Appointment, CHANGES_KEPT};
+use crate::engine::{Briefing, Ejection, Fault, FaultKind, Identity, Lesson, Understudy};
+use crate::model::Time;
 use crate::sandbox::World;
+
+/// What was done, and by whom.
+#[derive(Clone)]
+pub struct Cause {
+    pub kind: ChangeKind,
+    pub by: Option<String>,
+}
+
+impl Cause {
+    pub const START: Self = Self { kind: ChangeKind::Started, by: None };
+
+    fn change(self, at_s: Time, world: World) -> Change {
+        Change {
+            at_s,
+            world,
+            kind: self.kind,
+            by: self.by,
+            policy: None,
+            refusal: None,
+            ejection: None,
+        }
+    }
+}
 
 impl Scheduler {
     pub fn office(&mut self, world: World) -> &mut Office {
@@ -23,10 +48,50 @@ impl Scheduler {
         &mut self,
         policy: Arc<Loaded>,
         rehearsal: Result<Understudy, Fault>,
+        cause: Cause,
     ) -> Result<(), Fault> {
         self.engine.finish_swap(rehearsal)?;
-        self.note_swap(policy, self.seating());
+        self.note_swap(policy, self.seating(), cause);
         Ok(())
+    }
+
+    /// A swap of the active policy for a fresh instance of itself, unless it has been ejected meanwhile.
+    pub fn finish_renewal(
+        &mut self,
+        policy: &Identity,
+        rehearsal: Result<Understudy, Fault>,
+    ) -> Result<(), Fault> {
+        let gone = || Err(Fault::new(FaultKind::Trap, "it is no longer active"));
+        self.engine.finish_swap(if **self.engine.identity() == *policy {
+            rehearsal
+        } else {
+            gone()
+        })
+    }
+
+    /// Calls back once the journal holds every call so far. False if none is kept.
+    pub fn flush_journal(&self, then: impl FnOnce() + Send + 'static) -> bool {
+        self.journal.as_ref().map(|journal| journal.flush(then)).is_some()
+    }
+
+    /// Oldest first.
+    pub fn changes(&self) -> &VecDeque<Change> {
+        &self.history
+    }
+
+    pub(super) fn note_change(&mut self, world: World, cause: Cause, policy: &Identity) {
+        self.chronicle(Change {
+            policy: Some(policy.clone()),
+            ..cause.change(self.engine.now(), world)
+        });
+    }
+
+    fn chronicle(&mut self, change: Change) {
+        if self.history.len() >= CHANGES_KEPT {
+            self.history.pop_front();
+        }
+        self.history.push_back(change.clone());
+        self.unsaved.history.push(change);
     }
 
     pub(super) fn seating(&self) -> Seating {
@@ -47,25 +112,34 @@ impl Scheduler {
         });
     }
 
-    pub fn note_swap(&mut self, policy: Arc<Loaded>, seating: Seating) {
+    pub fn note_swap(&mut self, policy: Arc<Loaded>, seating: Seating, cause: Cause) {
         let now = self.engine.now();
+        self.note_change(policy.world(), cause, policy.identity());
         self.office(policy.world()).note_swap(now, policy, seating);
         self.unsaved.policies = true;
     }
 
-    pub fn note_refusal(&mut self, world: World, refusal: String) {
-        tracing::warn!("{}", crate::text::one_line(&refusal, 2_000));
+    pub fn note_refusal(&mut self, world: World, refusal: String, by: Option<String>) {
+        let line = crate::text::one_line(&refusal, 2_000);
+        tracing::warn!("{line}");
+        let change = Cause { kind: ChangeKind::Refused, by }.change(self.engine.now(), world);
+        self.chronicle(Change { refusal: Some(line), ..change });
         self.office(world).refusal = Some(refusal);
     }
 
     pub fn note_ejection(&mut self, world: World, ejection: Ejection, seating: Seating) {
-        self.unsaved.ejections.push((world, ejection.clone()));
+        let change = Cause { kind: ChangeKind::Ejected, by: None }.change(ejection.at, world);
+        self.chronicle(Change { ejection: Some(ejection.clone()), ..change });
         self.office(world).note_ejection(ejection, seating);
         self.unsaved.policies = true;
     }
 
     pub(super) fn appointments(&self) -> Vec<Appointment> {
-        self.offices.values().flat_map(Office::appointments).collect()
+        self.offices
+            .values()
+            .flat_map(Office::appointments)
+            .chain(self.shadow_appointment())
+            .collect()
     }
 
     /// The hashes that the database names, if it is up to date.
@@ -79,7 +153,8 @@ impl Scheduler {
         let status = |world| self.offices.get(&world)?.status(world);
         let serving = status(World::Serving).filter(|_| world == World::Job).map(Box::new);
         let own = status(world).ok_or_else(|| anyhow::anyhow!("there is no {world} policy yet"))?;
-        Ok(PolicyStatus { serving, ..own })
+        let shadow = self.shadow().filter(|_| world == World::Job).map(|(status, _)| status);
+        Ok(PolicyStatus { serving, shadow, ..own })
     }
 
     pub fn policy_name(&self) -> String {

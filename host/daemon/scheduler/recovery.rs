@@ -15,7 +15,8 @@ use crate::daemon::machine::Machine;
 use crate::daemon::record::Record;
 use crate::daemon::state_dir::StateDir;
 use crate::daemon::store::{Appointment, Contents, Store, Weighing};
-use crate::engine::{Engine, Journal, Ledger};
+use crate::engine::{Daybook, Engine, Ledger};
+use crate::journal::Journal;
 use crate::model::{JobId, Mib, Node, NodeId, Phase, Slot, Status, Throttle, Time};
 use crate::node::attempt::{self, Origin, Remains, Wish};
 use crate::node::cgroup::Cgroup;
@@ -36,6 +37,7 @@ pub struct Parts {
     pub policies: Vec<Arc<Loaded>>,
     /// Why a stored policy is not among them.
     pub refusal: Option<String>,
+    pub journal: Option<Journal>,
     pub handle: Handle,
     pub runtime: tokio::runtime::Handle,
 }
@@ -51,6 +53,7 @@ impl Scheduler {
             mut machine,
             policies,
             refusal,
+            journal,
             handle,
             runtime,
         } = parts;
@@ -67,6 +70,7 @@ impl Scheduler {
         let bandwidth = machine.bandwidth(&config, state.prefix())?;
         let (mut engine, clock) = remember(&config, machine.node(&config, &bandwidth), &contents);
         engine.records_mut().blobs.extend(contents.blobs);
+        engine.keep_minutes();
 
         let sampler = Sampler::new(machine.driver, &machine.devices, config.warm_up);
         let (for_findings, for_news) = (handle.clone(), handle.clone());
@@ -85,13 +89,10 @@ impl Scheduler {
             };
             let stored =
                 contents.policies.iter().find(|stored| stored.world == world).filter(is_active);
-            let ejections = contents
-                .ejections
-                .iter()
-                .filter(|(of, _)| *of == world)
-                .map(|(_, ejection)| ejection.clone());
+            let own_changes = contents.history.iter().rev().filter(|change| change.world == world);
+            let ejections = own_changes.filter_map(|change| change.ejection.clone());
             let since = stored.map_or(engine.now(), |stored| stored.since);
-            (world, Office::restore(own, since, ejections.collect()))
+            (world, Office::restore(own, since, ejections))
         };
         let offices = [World::Job, World::Serving].map(office).into();
         let (active, ended): (Vec<_>, Vec<_>) =
@@ -110,6 +111,11 @@ impl Scheduler {
             deeds: Vec::new(),
             waiters: BTreeMap::new(),
             offices,
+            history: contents.history.into(),
+            shadow: None,
+            journal,
+            followers: BTreeMap::new(),
+            drains: contents.drains,
             lending: Default::default(),
             gpus: machine
                 .devices
@@ -141,6 +147,19 @@ impl Scheduler {
         }
         scheduler.review_tenants();
         scheduler.follow_effects();
+        scheduler
+            .jobs
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| scheduler.review_parking(id));
+        for world in [World::Job, World::Serving] {
+            let active = policies.iter().find(|policy| policy.world() == world);
+            active.into_iter().for_each(|policy| {
+                scheduler.note_change(world, super::Cause::START, policy.identity())
+            });
+        }
         for loaded in policies.iter().rev() {
             if let Either::Job(policy) = &loaded.policy {
                 scheduler.engine.install(policy.clone());
@@ -176,14 +195,24 @@ impl Scheduler {
     }
 
     fn restore(&mut self, id: JobId) -> Result<()> {
+        self.enlist_follower(id);
         let record = &self.jobs[&id];
+        if record.is_parked() && record.progress.attempt.is_none() {
+            return Ok(());
+        }
         let progress = record.progress.clone();
         let (files, cgroup, request) = (
             self.state.attempt(&record.attempt_name()),
             self.cgroup_of(record),
             record.request.clone(),
         );
-        self.engine.adopt(id, record.submitted, request.clone(), self.status_of(record));
+        // One that is frozen has processes to be followed, and is parked again afterwards.
+        match record.is_parked() {
+            true => self.unpark(id),
+            false => {
+                self.engine.adopt(id, record.submitted, request.clone(), self.status_of(record))
+            }
+        }
         self.engine.job(id).cloned().inspect(|job| self.note_cores(job));
         progress.profile.into_iter().for_each(|profile| self.engine.observe(id, profile));
         let Some(attempt) = progress.attempt else {
@@ -223,7 +252,7 @@ impl Scheduler {
         Ok(())
     }
 
-    fn status_of(&self, record: &Record) -> Status {
+    pub(super) fn status_of(&self, record: &Record) -> Status {
         let progress = &record.progress;
         let gpus = self.gpus_of(record).into_iter().map(|gpu| gpu as u32).collect();
         let allocation = vec![Slot { node: NodeId(0), gpus, cpus: record.cpus() }];
@@ -258,15 +287,20 @@ fn remember(
     node: Node,
     Contents { jobs, weights, .. }: &Contents,
 ) -> (Engine, Clock) {
-    let mut journal = Journal::default();
+    let mut daybook = Daybook::default();
     for record in jobs {
         let runs = record.progress.runs.iter().map(|run| (run.start_s, run.end_s));
-        journal.add(
+        daybook.add(
             record.id,
             &record.request,
             (record.submitted, record.progress.ending.map(|ending| ending.at)),
             runs,
         );
+        record
+            .progress
+            .absences
+            .iter()
+            .for_each(|&absence| daybook.add_absence(record.id, &record.request, absence));
     }
     let first =
         jobs.iter().map(|record| record.submitted).min().unwrap_or_else(crate::node::wall_clock);
@@ -280,7 +314,7 @@ fn remember(
         }
     };
     let mut last_entry = first;
-    for (time, job, entry) in journal.in_order() {
+    for (time, job, entry) in daybook.in_order() {
         weigh_until(&mut records.ledger, time);
         records.ledger.record(time, job, entry);
         last_entry = time;

@@ -1,12 +1,13 @@
 //! What clients ask about jobs and GPUs. Whether they may has been settled before.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Context;
 use tokio::sync::oneshot;
 
 use super::{Asset, Scheduler};
-use crate::api::{self, State};
+use crate::api::{self, ArrayPlace, Hold, Selection, State};
 use crate::daemon::record::{Progress, Record};
 use crate::daemon::serving::definition::Definition;
 use crate::engine::{Briefing, Policy, Refusal};
@@ -20,43 +21,64 @@ use crate::node::sampler::GpuState;
 pub enum SubmitError {
     #[error(transparent)]
     Refused(#[from] Refusal),
+    #[error(transparent)]
+    CannotFollow(anyhow::Error),
     #[error(
         "the job was not accepted, because it cannot be stored ({0}); check the disk of the daemon's state directory"
     )]
     NotStored(anyhow::Error),
 }
 
+/// One job, or an array of them.
+pub struct Batch {
+    pub account: Account,
+    pub request: Request,
+    pub program: Program,
+    pub array: Option<u32>,
+    pub after: BTreeSet<JobId>,
+    pub hold: bool,
+}
+
 impl Scheduler {
-    /// The job is durable when this returns.
-    pub fn submit(
-        &mut self,
-        account: &Account,
-        request: Request,
-        program: &Program,
-    ) -> Result<JobId, SubmitError> {
+    /// The jobs are durable when this returns.
+    pub fn submit(&mut self, batch: Batch) -> Result<Vec<JobId>, SubmitError> {
+        let Batch { account, request, program, array, after, hold } = batch;
         self.engine.admit(&request)?;
         let (submitted, request) = (self.engine.now(), Arc::new(request));
-        let id = self
+        let common = Progress {
+            awaited: self.outstanding(&after).map_err(SubmitError::CannotFollow)?,
+            after,
+            hold: hold.then(|| Hold { by: account.name.clone(), by_admin: false }),
+            ..Progress::default()
+        };
+        let is_parked = self.parking_reason(JobId(0), &common).is_some();
+        let each = (0..array.unwrap_or(1)).map(|index| Progress {
+            array: array.map(|size| ArrayPlace { index, size }),
+            absences: Vec::from_iter(is_parked.then_some((submitted, None))),
+            ..common.clone()
+        });
+        let each: Vec<Progress> = each.collect();
+        let ids = self
             .store
-            .insert(submitted, account, &request, program)
+            .insert(submitted, &account, &request, &program, &each)
             .map_err(SubmitError::NotStored)?;
-        tracing::info!(job = %id, user = account.name, gpus = request.gpus, "submitted");
-        self.jobs.insert(
-            id,
-            Record {
+        for (&id, progress) in ids.iter().zip(each) {
+            tracing::info!(job = %id, user = account.name, gpus = request.gpus, "submitted");
+            self.jobs.insert(
                 id,
-                owner: account.uid,
-                submitted,
-                request: request.clone(),
-                progress: Progress::default(),
-            },
-        );
-        self.engine.submit(id, request)?;
-        Ok(id)
+                Record { id, owner: account.uid, submitted, request: request.clone(), progress },
+            );
+            self.enlist_follower(id);
+            if !is_parked {
+                self.engine.submit(id, request.clone())?;
+            }
+        }
+        Ok(ids)
     }
 
     /// Fails if the cancellation has taken effect but a crash would undo it.
     pub fn cancel(&mut self, job: JobId) -> Result<(), String> {
+        self.unpark(job);
         self.engine.cancel(job);
         self.follow_effects();
         self.save()
@@ -75,7 +97,7 @@ impl Scheduler {
 
     /// None if the job is not active.
     pub fn await_end(&mut self, job: JobId) -> Option<oneshot::Receiver<()>> {
-        self.engine.job(job)?;
+        self.jobs.get(&job).filter(|record| record.progress.ending.is_none())?;
         let (waiter, ended) = oneshot::channel();
         let waiters = self.waiters.entry(job).or_default();
         waiters.retain(|waiter| !waiter.is_closed());
@@ -93,11 +115,29 @@ impl Scheduler {
         self.jobs.values().map(|record| self.view(record)).collect()
     }
 
+    /// Those of them that are selected, latest first.
+    pub fn select_jobs(&self, selection: &Selection) -> Vec<api::Job> {
+        let selected = self
+            .jobs
+            .values()
+            .rev()
+            .filter(|record| selection.admits(record.state(), &record.request));
+        selected
+            .take(selection.last.unwrap_or(usize::MAX))
+            .map(|record| self.view(record))
+            .collect()
+    }
+
     fn view(&self, record: &Record) -> api::Job {
         let mut view = record.view(self.engine.now());
         match view.state {
             State::Waiting => {
-                let reasons = [self.engine.waiting_reason(record.id), view.reason.as_deref()];
+                let parked = self.parking_reason(record.id, &record.progress);
+                let reasons = [
+                    parked.as_deref(),
+                    self.engine.waiting_reason(record.id),
+                    view.reason.as_deref(),
+                ];
                 view.reason = Some(reasons.into_iter().flatten().collect::<Vec<_>>().join("; "))
                     .filter(|reason| !reason.is_empty());
             }
@@ -117,7 +157,8 @@ impl Scheduler {
     }
 
     /// What it takes to have the active policy explain itself elsewhere.
-    pub fn hearing(&self) -> Option<(Arc<dyn Policy>, Briefing)> {
+    pub fn hearing(&self, about: JobId) -> Option<(Arc<dyn Policy>, Briefing)> {
+        self.engine.job(about)?;
         self.engine.active_policy().map(|policy| (policy.clone(), self.engine.briefing()))
     }
 
@@ -131,6 +172,7 @@ impl Scheduler {
             mem_bw_gbs: self.config.mem_bw_gbs,
             memory_traffic_gbs: self.engine.records().memory_traffic.get(&node.id).copied(),
             network_interface: self.config.network_interface.clone(),
+            drained: self.drains.get(super::parking::NODE).cloned(),
         }
     }
 
@@ -149,6 +191,7 @@ impl Scheduler {
                 used_mib: state.used,
                 gpu_percent: state.percent,
                 health: state.health.clone(),
+                drained: self.drain_of(index).cloned(),
                 serving: self.lending.is_claimed(Asset::Gpu(index)),
                 jobs: self
                     .lines

@@ -29,7 +29,7 @@ use tokio::sync::OnceCell;
 pub use worker::Launcher;
 
 use super::library::{Either, Loaded};
-use super::scheduler::{Clock, Handle, Seating};
+use super::scheduler::{Cause, Clock, Handle, Seating};
 use crate::engine::Fault;
 use crate::model::Time;
 use crate::sandbox::World;
@@ -123,11 +123,12 @@ impl Server {
         self: &Arc<Self>,
         policy: Arc<Loaded>,
         rehearsal: Result<Understudy, Fault>,
+        cause: Cause,
     ) -> Result<(), Fault> {
         self.with(|desk| {
             desk.core.finish_swap(rehearsal)?;
             let seating = desk.seating();
-            self.scheduler.tell(|scheduler| scheduler.note_swap(policy, seating));
+            self.scheduler.tell(|scheduler| scheduler.note_swap(policy, seating, cause));
             Ok(())
         })
     }

@@ -1,11 +1,15 @@
 //! The JSON that the daemon and its clients exchange. `docs/api.md` lists the routes.
 
-use std::collections::BTreeMap;
+mod policy;
+mod serving;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+pub use policy::*;
 use serde::{Deserialize, Serialize};
+pub use serving::*;
 
-use crate::engine::{Ejection, Identity};
 use crate::model::{
     Capabilities, Explanation, Interrupt, JobId, Mib, Outcome, Profile, Request, Span, Throttle,
     Time,
@@ -13,8 +17,6 @@ use crate::model::{
 use crate::node::device::Kind;
 use crate::node::health::Health;
 use crate::node::protocol::OsText;
-use crate::sandbox::{Parameter, World};
-use crate::serving::{DeviceClass, ReplicaState};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Problem {
@@ -50,14 +52,23 @@ pub struct Submission {
     pub grace_s: Option<Span>,
     #[serde(default)]
     pub attributes: BTreeMap<String, String>,
+    /// Jobs that must complete first.
+    #[serde(default)]
+    pub after: BTreeSet<JobId>,
+    /// How many jobs to make of it.
+    pub array: Option<u32>,
+    #[serde(default)]
+    pub hold: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Receipt {
+    /// The first of them.
     pub id: JobId,
+    pub ids: Vec<JobId>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Waiting,
@@ -103,6 +114,10 @@ pub struct Job {
     /// Why it waits, was started, or failed.
     pub reason: Option<String>,
     pub frozen: bool,
+    pub hold: Option<Hold>,
+    /// The jobs that must complete before it starts.
+    pub after: BTreeSet<JobId>,
+    pub array: Option<ArrayPlace>,
     /// The indices of the GPUs it holds now.
     pub devices: Vec<usize>,
     /// The cores to which it is pinned now, as the kernel numbers them.
@@ -115,6 +130,71 @@ pub struct Job {
     pub ran_for_s: Span,
     pub runs: Vec<Run>,
     pub profile: Option<Profile>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hold {
+    pub by: String,
+    /// Whether only an admin may release it.
+    pub by_admin: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ArrayPlace {
+    /// From 0.
+    pub index: u32,
+    pub size: u32,
+}
+
+/// Which jobs to list.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Selection {
+    /// Includes those that have ended.
+    pub all: bool,
+    pub state: Option<State>,
+    pub user: Option<String>,
+    pub tenant: Option<String>,
+    /// A part of the name.
+    pub name: Option<String>,
+    /// Only so many, of the latest.
+    pub last: Option<usize>,
+}
+
+impl Selection {
+    pub fn includes_ended(&self) -> bool {
+        self.state.map_or(self.all, State::has_ended)
+    }
+
+    pub fn admits(&self, state: State, request: &Request) -> bool {
+        self.state.map_or(self.all || !state.has_ended(), |wanted| wanted == state)
+            && self.user.as_ref().is_none_or(|user| *user == request.user)
+            && self.tenant.as_ref().is_none_or(|tenant| *tenant == request.tenant)
+            && self.name.as_ref().is_none_or(|part| request.name.contains(part))
+    }
+}
+
+/// Why no job starts on a GPU, or on the node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Drain {
+    pub by: String,
+    pub since_s: Time,
+    pub reason: Option<String>,
+}
+
+impl fmt::Display for Drain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "drained by {}", self.by)?;
+        self.reason.iter().try_for_each(|reason| write!(f, ": {reason}"))
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Maintenance {
+    /// The whole node if there are none.
+    pub gpus: Vec<usize>,
+    pub reason: Option<String>,
 }
 
 /// A stretch during which a job held its resources.
@@ -153,6 +233,7 @@ pub struct Node {
     pub mem_bw_gbs: Option<f64>,
     pub memory_traffic_gbs: Option<f64>,
     pub network_interface: Option<String>,
+    pub drained: Option<Drain>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -171,56 +252,8 @@ pub struct Gpu {
     pub jobs: Vec<JobId>,
     /// Whether inference services have it, or wait for it.
     pub serving: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Choice {
-    /// A name from the list, or an absolute path.
-    pub policy: String,
-    #[serde(default)]
-    pub parameters: BTreeMap<String, String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Office {
-    #[serde(flatten)]
-    pub identity: Identity,
-    /// `bundled`, `native`, or a path.
-    pub source: String,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct PolicyStatus {
-    pub world: World,
-    #[serde(flatten)]
-    pub active: Office,
-    pub since_s: Time,
-    /// How often the policy has changed since the daemon started.
-    pub changes: u64,
-    /// What takes over after an ejection or a rollback.
-    pub previous: Option<Office>,
-    /// The latest, newest first.
-    pub ejections: Vec<Ejection>,
-    /// The last swap that was refused, unless one has succeeded since.
-    pub refusal: Option<String>,
-    /// In the job policy's: the serving policy's, once there is one.
-    pub serving: Option<Box<PolicyStatus>>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Available {
-    /// What to give to `policy use`.
-    pub name: String,
-    pub source: String,
-    pub hash: Option<String>,
-    pub active: bool,
-    pub world: Option<World>,
-    pub version: Option<String>,
-    pub about: Option<String>,
-    pub parameters: Vec<Parameter>,
-    /// Why it cannot be used.
-    pub error: Option<String>,
+    /// By itself, or with the node.
+    pub drained: Option<Drain>,
 }
 
 /// A tenant's standing. GPU-seconds are those of the window that was asked for.
@@ -246,86 +279,4 @@ pub struct Reloaded {
     pub file: String,
     /// Keys that have changed in the file, and are not in force.
     pub needs_restart: Vec<String>,
-}
-
-/// A file of services, with where and in what environment its workers run.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ServiceFile {
-    pub text: String,
-    pub directory: OsText,
-    #[serde(default)]
-    pub environment: Vec<OsText>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Names {
-    pub names: Vec<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Serving {
-    /// The frontend's, once it listens.
-    pub url: Option<String>,
-    /// What the policy says of its latest plan.
-    pub plan: String,
-    pub services: Vec<Service>,
-}
-
-/// A service or a query. Its counts are since it was added, or since the daemon started.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Service {
-    pub name: String,
-    pub stages: Vec<String>,
-    pub slo_ms: f64,
-    pub ready: bool,
-    pub emulated: bool,
-    /// Rows per second, over about the last ten.
-    pub rate: f64,
-    pub queued: usize,
-    #[serde(flatten)]
-    pub tally: Tally,
-    /// Rows, in the first model that it goes through.
-    pub mean_batch: Option<f64>,
-    pub replicas: Vec<Replica>,
-    /// Why a worker was lost, unless a batch has run since.
-    pub failure: Option<String>,
-}
-
-/// What became of requests.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Tally {
-    pub on_time: u64,
-    pub late: u64,
-    pub dropped: u64,
-    pub invalid: u64,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Replica {
-    pub model: String,
-    pub device: String,
-    pub class: DeviceClass,
-    pub state: ReplicaState,
-}
-
-/// A model's batch latencies on one kind of device.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Measured {
-    pub name: String,
-    pub device: String,
-    pub emulated: bool,
-    /// Whether the device was serving meanwhile.
-    pub beside_traffic: bool,
-    /// The size of each dimension that may vary.
-    pub length: usize,
-    pub load_s: Span,
-    pub memory_mib: Option<Mib>,
-    pub steps: Vec<Step>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Step {
-    pub batch: u32,
-    pub latency_ms: f64,
 }

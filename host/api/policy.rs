@@ -1,0 +1,160 @@
+//! Policies: who is active, who shadows it, and how that came about.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::engine::{Ejection, Fault, Identity};
+use crate::model::{JobId, Span, Time};
+use crate::sandbox::{Parameter, World};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Choice {
+    /// A name from the list, or an absolute path.
+    pub policy: String,
+    #[serde(default)]
+    pub parameters: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Office {
+    #[serde(flatten)]
+    pub identity: Identity,
+    /// `bundled`, `native`, or a path.
+    pub source: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PolicyStatus {
+    pub world: World,
+    #[serde(flatten)]
+    pub active: Office,
+    pub since_s: Time,
+    /// How often the policy has changed since the daemon started.
+    pub changes: u64,
+    /// What takes over after an ejection or a rollback.
+    pub previous: Option<Office>,
+    /// The latest, newest first.
+    pub ejections: Vec<Ejection>,
+    /// The last swap that was refused, unless one has succeeded since.
+    pub refusal: Option<String>,
+    /// In the job policy's.
+    pub shadow: Option<ShadowStatus>,
+    /// In the job policy's: the serving policy's, once there is one.
+    pub serving: Option<Box<PolicyStatus>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Available {
+    /// What to give to `policy use`.
+    pub name: String,
+    pub source: String,
+    pub hash: Option<String>,
+    pub active: bool,
+    pub world: Option<World>,
+    pub version: Option<String>,
+    pub about: Option<String>,
+    pub parameters: Vec<Parameter>,
+    /// Why it cannot be used.
+    pub error: Option<String>,
+}
+
+/// An entry of the policies' history.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Change {
+    pub at_s: Time,
+    pub world: World,
+    pub kind: ChangeKind,
+    /// None if the daemon acted by itself.
+    pub by: Option<String>,
+    /// None for a refusal and an ejection.
+    pub policy: Option<Identity>,
+    pub refusal: Option<String>,
+    pub ejection: Option<Ejection>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    /// As the daemon started, or first served a model.
+    Started,
+    Used,
+    RolledBack,
+    /// Its file changed.
+    Reloaded,
+    Promoted,
+    Shadowed,
+    Unshadowed,
+    Refused,
+    Ejected,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShadowStatus {
+    #[serde(flatten)]
+    pub office: Office,
+    pub since_s: Time,
+    /// Why it no longer runs.
+    pub ended: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShadowReport {
+    #[serde(flatten)]
+    pub status: ShadowStatus,
+    #[serde(flatten)]
+    pub findings: Findings,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Findings {
+    /// The moments at which either policy would start, stop, resize or throttle a job.
+    pub decisions: u64,
+    /// Those at which both would do the same to the same jobs.
+    pub agreed: u64,
+    /// Those of the agreed at which they chose other GPUs.
+    pub placed_differently: u64,
+    pub invalid_plans: u64,
+    pub calls: u64,
+    pub total_fuel: u64,
+    pub most_fuel: u64,
+    pub total_time_s: Span,
+    pub most_time_s: Span,
+    pub fault: Option<Fault>,
+    /// Why its latest training failed.
+    pub training_error: Option<String>,
+    /// The latest, oldest first.
+    pub disagreements: std::collections::VecDeque<Disagreement>,
+}
+
+/// The same one again and again is listed once.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Disagreement {
+    pub at_s: Time,
+    pub until_s: Time,
+    pub times: u64,
+    /// The name of the policy that was active.
+    pub active: String,
+    pub only_active: Vec<Move>,
+    pub only_shadow: Vec<Move>,
+    /// How many more moves differed than are listed.
+    pub unlisted: usize,
+    /// Why plans of the shadow's would have been rejected.
+    pub invalid: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Move {
+    pub job: JobId,
+    /// `start`, `restart`, `checkpoint`, `freeze`, `resize` or `throttle`.
+    pub action: String,
+    /// The whole of it, such as `start job 4 on GPU 0,1`.
+    pub text: String,
+    pub reason: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct JournalPlace {
+    pub directory: std::path::PathBuf,
+}

@@ -1,0 +1,75 @@
+//! `hotberth drain` and `resume`
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::output::Format;
+use super::{Connection, gpus};
+use crate::api::{Gpu, Job, Maintenance};
+use crate::client::Client;
+
+const POLL: Duration = Duration::from_millis(250);
+
+#[derive(Args)]
+pub struct Options {
+    /// What users are told
+    #[arg(long)]
+    reason: Option<String>,
+    /// Return only once nothing runs there
+    #[arg(long)]
+    wait: bool,
+    #[command(flatten)]
+    targets: Targets,
+}
+
+#[derive(Args)]
+pub struct Targets {
+    /// As `hotberth gpus` numbers them [default: the whole node]
+    #[arg(value_name = "GPU")]
+    gpus: Vec<usize>,
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn run(Options { reason, wait, targets }: &Options) -> Result<()> {
+    let client = targets.ask("/v1/drain", reason.clone())?;
+    while *wait && targets.are_in_use(&client)? {
+        std::thread::sleep(POLL);
+    }
+    targets.show(&client)
+}
+
+pub fn resume(targets: &Targets) -> Result<()> {
+    targets.show(&targets.ask("/v1/resume", None)?)
+}
+
+impl Targets {
+    fn ask(&self, route: &str, reason: Option<String>) -> Result<Client> {
+        let client = self.connection.client()?;
+        client.post::<Vec<Gpu>>(route, &Maintenance { gpus: self.gpus.clone(), reason })?;
+        Ok(client)
+    }
+
+    fn are_in_use(&self, client: &Client) -> Result<bool> {
+        let is_meant = |gpu: &usize| self.gpus.is_empty() || self.gpus.contains(gpu);
+        for state in ["running", "stopping"] {
+            let jobs: Vec<Job> = client.get(&format!("/v1/jobs?state={state}"))?;
+            if jobs.iter().any(|job| self.gpus.is_empty() || job.devices.iter().any(is_meant)) {
+                return Ok(true);
+            }
+        }
+        Ok(client
+            .get::<Vec<Gpu>>("/v1/gpus")?
+            .iter()
+            .any(|gpu| gpu.serving && is_meant(&gpu.index)))
+    }
+
+    fn show(&self, client: &Client) -> Result<()> {
+        let node = client.get("/v1/node")?;
+        self.format.print(&client.get::<Vec<Gpu>>("/v1/gpus")?, |all| gpus::listing(all, &node))
+    }
+}

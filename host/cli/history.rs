@@ -1,0 +1,46 @@
+//! `hotberth policy history`
+
+use super::output::date;
+use super::policy::HASH_SHOWN;
+use crate::api::{Change, ChangeKind};
+use crate::sandbox::World;
+use crate::text::table;
+
+pub fn listing(changes: &[Change]) -> String {
+    table(["WHEN", "WHO", "WHAT", "POLICY", "DETAILS"], changes.iter().map(row))
+}
+
+fn row(change: &Change) -> [String; 5] {
+    let what = match change.kind {
+        ChangeKind::Started => "started with",
+        ChangeKind::Used => "swapped to",
+        ChangeKind::RolledBack => "rolled back to",
+        ChangeKind::Reloaded => "reloaded",
+        ChangeKind::Promoted => "promoted",
+        ChangeKind::Shadowed => "began the shadow",
+        ChangeKind::Unshadowed => "ended the shadow",
+        ChangeKind::Refused => "was refused",
+        ChangeKind::Ejected => "ejected",
+    };
+    let title = |name: &str, hash: &str| {
+        let world = if change.world == World::Serving { ", serving" } else { "" };
+        format!("{name} ({hash:.HASH_SHOWN$}{world})")
+    };
+    let (policy, details) = match change {
+        Change { ejection: Some(it), .. } => {
+            (title(&it.name, &it.hash), format!("{}; {} took over", it.fault, it.successor))
+        }
+        Change { policy: Some(it), .. } => {
+            let parameters = it.parameters.iter().map(|(name, value)| format!("{name}={value}"));
+            (title(&it.name, &it.hash), parameters.collect::<Vec<_>>().join(" "))
+        }
+        Change { refusal, .. } => ("-".into(), refusal.clone().unwrap_or_default()),
+    };
+    [
+        date(change.at_s),
+        change.by.clone().unwrap_or("the daemon".into()),
+        what.into(),
+        policy,
+        details,
+    ]
+}

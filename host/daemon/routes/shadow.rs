@@ -1,0 +1,43 @@
+//! Routes for the shadow.
+
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+
+use super::caller::Caller;
+use super::failure::parse;
+use super::{Answer, Failure, Shared};
+use crate::api::{Choice, PolicyStatus, ShadowReport};
+use crate::daemon::scheduler::NO_SHADOW;
+use crate::daemon::swapper::Swap;
+
+pub async fn report(State(services): Shared) -> Answer<ShadowReport> {
+    let shadow = services.scheduler.call(|scheduler| scheduler.shadow()).await?;
+    let (status, notebook) =
+        shadow.ok_or_else(|| Failure::new(StatusCode::NOT_FOUND, NO_SHADOW))?;
+    let findings = services.work(move || notebook.open().clone()).await?;
+    Ok(Json(ShadowReport { status, findings }))
+}
+
+pub async fn begin(
+    State(services): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Answer<PolicyStatus> {
+    services.swap(caller, Swap::Shadow(Some(parse::<Choice>(&body)?))).await
+}
+
+pub async fn end(
+    State(services): Shared,
+    Extension(caller): Extension<Caller>,
+) -> Answer<PolicyStatus> {
+    services.swap(caller, Swap::Shadow(None)).await
+}
+
+pub async fn promote(
+    State(services): Shared,
+    Extension(caller): Extension<Caller>,
+) -> Answer<PolicyStatus> {
+    services.swap(caller, Swap::Promote).await
+}

@@ -1,0 +1,86 @@
+//! The files of a journal.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use super::Reader;
+
+#[derive(Clone, Debug)]
+pub struct Directory(pub PathBuf);
+
+impl Directory {
+    pub fn segment(&self, number: u64) -> PathBuf {
+        self.0.join(format!("{number:08}.calls"))
+    }
+
+    /// A hash from a file cannot lead out of the directory.
+    pub fn component(&self, hash: &str) -> PathBuf {
+        self.0.join(format!("{}.wasm", hash.replace(|c: char| !c.is_ascii_hexdigit(), "")))
+    }
+
+    /// Their numbers, oldest first.
+    pub fn segments(&self) -> io::Result<Vec<u64>> {
+        let mut numbers: Vec<u64> =
+            self.stems("calls")?.iter().filter_map(|stem| stem.parse().ok()).collect();
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    fn stems(&self, extension: &str) -> io::Result<Vec<String>> {
+        let stem = |entry: fs::DirEntry| {
+            let name = entry.file_name().into_string().ok()?;
+            Some(name.strip_suffix(extension)?.strip_suffix('.')?.to_owned())
+        };
+        Ok(fs::read_dir(&self.0)?.flatten().filter_map(stem).collect())
+    }
+}
+
+/// The segments that are closed, as their writer knows them.
+pub(super) struct Shelf {
+    directory: Directory,
+    /// The size of each, and the hash of its component.
+    segments: BTreeMap<u64, (u64, String)>,
+    pub last_number: u64,
+}
+
+impl Shelf {
+    pub fn read(directory: Directory) -> Self {
+        let numbers = directory.segments().unwrap_or_default();
+        let last_number = numbers.last().copied().unwrap_or(0);
+        let mut shelf = Self { directory, segments: BTreeMap::new(), last_number };
+        numbers.into_iter().for_each(|number| shelf.add(number));
+        shelf
+    }
+
+    pub fn add(&mut self, number: u64) {
+        let path = self.directory.segment(number);
+        let hash = Reader::open(&path).ok().flatten().map(|(opening, _)| opening.identity.hash);
+        self.segments.insert(number, (size(&path), hash.unwrap_or_default()));
+    }
+
+    /// Drops the oldest, until the rest and their components take no more than `room`. The component
+    /// that is `in_use` stays, and is not counted.
+    pub fn shrink_to(&mut self, room: u64, in_use: &str) {
+        let (mut taken, mut hashes) = (0, BTreeSet::from([in_use.to_owned()]));
+        for (number, (bytes, hash)) in std::mem::take(&mut self.segments).into_iter().rev() {
+            taken += bytes
+                + if hashes.contains(&hash) { 0 } else { size(&self.directory.component(&hash)) };
+            if taken > room {
+                _ = fs::remove_file(self.directory.segment(number));
+            } else {
+                hashes.insert(hash.clone());
+                self.segments.insert(number, (bytes, hash));
+            }
+        }
+        for hash in self.directory.stems("wasm").unwrap_or_default() {
+            if !hashes.contains(&hash) {
+                _ = fs::remove_file(self.directory.component(&hash));
+            }
+        }
+    }
+}
+
+fn size(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |metadata| metadata.len())
+}

@@ -1,0 +1,112 @@
+//! The journal, and repeating what it holds.
+
+use std::fs;
+use std::path::PathBuf;
+
+use hotberth::api::State;
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::support::{Daemon, assert_contains, component, fails, until};
+
+fn replay(daemon: &Daemon, flags: &str) -> Vec<Value> {
+    serde_json::from_str(&daemon.run(&format!("replay --json {flags}"))).unwrap()
+}
+
+fn files(daemon: &Daemon, extension: &str) -> Vec<PathBuf> {
+    let all =
+        fs::read_dir(daemon.path("state/journal")).unwrap().map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> =
+        all.filter(|path| path.to_string_lossy().ends_with(extension)).collect();
+    files.sort();
+    files
+}
+
+#[test]
+fn swaps_preemptions_an_ejection_and_a_restart_replay_equal() {
+    let mut daemon = Daemon::with_virtual_gpus(1, "min_run = 0");
+    daemon.await_state(daemon.submit("", "true"), State::Completed);
+    daemon.run("policy use astraea --set lease=100ms");
+    let long = ["a", "b"].map(|tenant| {
+        daemon.submit(&format!("--tenant {tenant} --interrupt checkpoint"), "gate go")
+    });
+    daemon.await_job(long[0], |job| job.preemptions >= 2);
+    daemon.crash();
+    daemon.start();
+    daemon.run("policy use pickyman");
+    daemon.await_state(daemon.submit("--urgent", "true"), State::Completed);
+    daemon.run("policy use lucid");
+    daemon.run(&format!("policy use {} --set fault=loop", component("faulty")));
+    let trigger = daemon.submit("--name trigger", "true");
+    daemon.open_gate("go");
+    daemon.await_state(trigger, State::Completed);
+
+    let segments = replay(&daemon, "");
+    let names: Vec<_> = segments.iter().map(|it| it["policy"]["name"].as_str().unwrap()).collect();
+    assert_eq!(names, ["fifo", "astraea", "astraea", "pickyman", "lucid", "faulty", "lucid"]);
+    assert!(segments.iter().all(|it| it["difference"].is_null() && it["calls"].as_u64() > Some(0)));
+    assert!(
+        segments[1]["plans"].as_u64() > Some(3) && segments[5]["ejection"].is_string(),
+        "{segments:?}"
+    );
+    assert_contains(
+        &daemon.run("replay --plans --segment 2"),
+        "checkpoint job 2, start job 3 on GPU 0: the turn of",
+    );
+    daemon.stop(Signal::SIGTERM);
+    assert_contains(&daemon.run("replay state"), "Every decision is equal");
+}
+
+#[test]
+fn tampering_is_reported_at_its_first_difference() {
+    let mut daemon = Daemon::with_virtual_gpus(1, "");
+    daemon.await_state(daemon.submit("--name innocent", "true"), State::Completed);
+    daemon.await_state(daemon.submit("", "true"), State::Completed);
+    daemon.stop(Signal::SIGTERM);
+    let (segment, calls) =
+        (&files(&daemon, ".calls")[0], replay(&daemon, "state")[0]["calls"].as_u64().unwrap());
+    let original = fs::read(segment).unwrap();
+    let find =
+        |text: &[u8]| original.windows(text.len()).position(|window| window == text).unwrap();
+    let change = |at: usize, byte: u8| {
+        let mut bytes = original.clone();
+        bytes[at] = byte;
+        fs::write(segment, bytes).unwrap();
+        daemon.cli("replay state")
+    };
+    fails(&mut change(find(b"first in line"), b'w'), "wirst in line\"}, but now");
+    fails(&mut change(find(b"innocent"), b'u'), "the answer is the same, but the entry is not");
+    fails(&mut change(find(b"1\n"), b'2'), "it has a later format");
+    for at in fastrand::Rng::with_seed(1).choose_multiple(0..original.len(), 12) {
+        fails(&mut change(at, !original[at]), "segment 1");
+    }
+
+    // As a crash would leave it.
+    fs::write(segment, &original[..original.len() - 5]).unwrap();
+    assert_eq!(replay(&daemon, "state")[0]["calls"], calls - 1);
+    fs::copy(component("pushy"), &files(&daemon, ".wasm")[0]).unwrap();
+    fails(&mut daemon.cli("replay state"), "is not the component that ran");
+}
+
+#[test]
+fn the_journal_stays_within_its_limit_and_what_is_left_replays() {
+    let daemon = Daemon::with_virtual_gpus(1, "journal_mib = 1");
+    daemon.submit("", "gate never");
+    let since = daemon.status().since_s;
+    let padding: String =
+        (0..30).map(|key| format!(" --attr k{key}={}", "v".repeat(200))).collect();
+    until("the first segment has been dropped", || {
+        let ids = daemon.run(&format!("submit --array 3{padding} -- true"));
+        daemon.run(&format!("cancel {ids}"));
+        let size = |path: &PathBuf| fs::metadata(path).map_or(0, |metadata| metadata.len());
+        assert!(files(&daemon, "").iter().map(size).sum::<u64>() <= 1 << 20);
+        !daemon.path("state/journal/00000001.calls").exists()
+    });
+    assert!(replay(&daemon, "")[0]["segment"].as_u64() > Some(1));
+    let status = daemon.status();
+    assert_eq!((status.since_s, status.changes, status.previous.is_none()), (since, 0, true));
+    assert_eq!(daemon.job(1).runs.len(), 1);
+
+    let daemon = Daemon::with_virtual_gpus(1, "journal_mib = 0");
+    fails(&mut daemon.cli("replay"), "`journal_mib` is 0");
+}
