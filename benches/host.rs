@@ -75,7 +75,7 @@ pub fn restart(criterion: &mut Criterion) {
     for jobs in [1, STORED_JOBS] {
         let mut daemon = None;
         group.bench_function(jobs.to_string(), |bencher| {
-            let daemon = daemon.get_or_insert_with(|| with_history(jobs));
+            let daemon = daemon.get_or_insert_with(|| with_history(jobs, ""));
             let mut restart = |_| {
                 daemon.crash();
                 let started = Instant::now();
@@ -92,12 +92,7 @@ pub fn listing(criterion: &mut Criterion) {
     let mut daemon = None;
     for command in ["jobs", "jobs --json", "jobs --all --last 100", "gpus"] {
         with_tail(criterion, &format!("listing/{command}"), || {
-            let daemon = daemon.get_or_insert_with(|| {
-                let daemon = with_history(STORED_JOBS);
-                daemon.submit("", "gate never");
-                daemon.run("submit --array 10000 -- true");
-                daemon
-            });
+            let daemon = daemon.get_or_insert_with(|| with_full_queue(""));
             let started = Instant::now();
             daemon.run(command);
             started.elapsed()
@@ -106,9 +101,17 @@ pub fn listing(criterion: &mut Criterion) {
     daemon.iter().for_each(|daemon| _ = daemon.run("drain"));
 }
 
+/// 100,000 ended jobs, and 10,000 that wait behind one that runs.
+pub fn with_full_queue(config: &str) -> Daemon {
+    let daemon = with_history(STORED_JOBS, config);
+    daemon.submit("", "gate never");
+    daemon.run("submit --array 10000 -- true");
+    daemon
+}
+
 /// Copies of a job that really ran, a minute apart.
-fn with_history(jobs: u32) -> Daemon {
-    let mut daemon = Daemon::with_virtual_gpus(1, "");
+fn with_history(jobs: u32, config: &str) -> Daemon {
+    let mut daemon = Daemon::with_virtual_gpus(1, config);
     daemon.await_state(daemon.submit("", "sleep 0.2"), State::Completed);
     daemon.stop(Signal::SIGTERM);
     let earlier = |path: &str| format!("'{path}', (progress ->> '{path}') - 60 * ({jobs} - n)");

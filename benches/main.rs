@@ -1,5 +1,6 @@
 //! Every speed and memory figure in `docs/performance.md` and `docs/capacity.md`.
 
+mod dashboard;
 mod frontend;
 mod host;
 mod scheduling;
@@ -22,6 +23,7 @@ fn main() {
         host::launch,
         host::restart,
         host::listing,
+        dashboard::answers,
         host::sampling,
         frontend::overhead,
         frontend::throughput,

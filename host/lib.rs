@@ -14,6 +14,7 @@ pub mod client;
 pub mod daemon;
 #[doc(hidden)]
 pub mod engine;
+mod export;
 mod files;
 #[doc(hidden)]
 pub mod inference;

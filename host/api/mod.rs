@@ -1,11 +1,13 @@
 //! The JSON that the daemon and its clients exchange. `docs/api.md` lists the routes.
 
+mod about;
 mod policy;
 mod serving;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+pub use about::*;
 pub use policy::*;
 use serde::{Deserialize, Serialize};
 pub use serving::*;
@@ -126,6 +128,8 @@ pub struct Job {
     /// None while its traffic is not limited.
     pub throttle: Option<Throttle>,
     pub submitted_s: Time,
+    /// Later than its submission if it was kept from the policy before its first run, as by a hold.
+    pub eligible_s: Time,
     pub ended_s: Option<Time>,
     pub ran_for_s: Span,
     pub runs: Vec<Run>,
@@ -254,6 +258,53 @@ pub struct Gpu {
     pub serving: bool,
     /// By itself, or with the node.
     pub drained: Option<Drain>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GpuState {
+    Free,
+    Busy,
+    Serving,
+    Draining,
+    Drained,
+    Foreign,
+    Quarantined,
+    Lost,
+}
+
+impl GpuState {
+    pub const ALL: [Self; 8] = [
+        Self::Free,
+        Self::Busy,
+        Self::Serving,
+        Self::Draining,
+        Self::Drained,
+        Self::Foreign,
+        Self::Quarantined,
+        Self::Lost,
+    ];
+}
+
+impl fmt::Display for GpuState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl Gpu {
+    pub fn state(&self) -> GpuState {
+        match (&self.health, self.jobs.is_empty()) {
+            (Health::Ready, true) if self.drained.is_some() => GpuState::Drained,
+            (Health::Ready, false) if self.drained.is_some() => GpuState::Draining,
+            (Health::Ready, true) if self.serving => GpuState::Serving,
+            (Health::Ready, true) => GpuState::Free,
+            (Health::Ready, false) => GpuState::Busy,
+            (Health::Lost { .. }, _) => GpuState::Lost,
+            (Health::Foreign { .. }, _) => GpuState::Foreign,
+            (Health::Quarantined { .. }, _) => GpuState::Quarantined,
+        }
+    }
 }
 
 /// A tenant's standing. GPU-seconds are those of the window that was asked for.

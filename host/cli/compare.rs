@@ -13,12 +13,14 @@ use super::shell;
 use crate::parallel;
 use crate::report::{Digest, Entry, Figure, Page, percent, times_best};
 use crate::sandbox::Setting;
+use crate::sim::Schedule;
 use crate::text::{count, table};
 
 #[derive(Args)]
 pub struct Options {
     /// A bundled name or the path of a .wasm file, with any parameters that are for it alone
-    #[arg(long = "policy", value_name = "POLICY[,KEY=VALUE…]", required = true)]
+    /// [default with --live: every bundled one]
+    #[arg(long = "policy", value_name = "POLICY[,KEY=VALUE…]", required_unless_present = "live")]
     policies: Vec<Choice>,
     /// A parameter for every policy that has it
     #[arg(long = "set", value_name = "KEY=VALUE")]
@@ -35,20 +37,23 @@ pub struct Options {
 /// A policy that fails does not cost the others their results.
 pub fn run(options: &Options) -> Result<()> {
     let experiment = options.experiment.load(options.html.as_deref())?;
-    let contenders = lineup::assemble(&experiment, &options.policies, &options.settings)?;
+    let choices =
+        if options.policies.is_empty() { &Choice::all_bundled() } else { &options.policies };
+    let contenders = lineup::assemble(&experiment, choices, &options.settings)?;
+    let digest = |schedule: &Schedule| options.html.is_some().then(|| Digest::of(schedule));
+    let recorded = experiment.recorded().map(|(report, schedule)| Ok((report, digest(&schedule))));
 
     let progress = Progress::new(contenders.len() * experiment.input().jobs.len());
     let outcomes = parallel::map(&contenders, |Contender { label, policy }| {
         let schedule = progress
             .simulate(experiment.input(), policy.clone())
             .map_err(|error| format!("no figures for `{label}`: {error:#}"))?;
-        let digest = options.html.is_some().then(|| Digest::of(&schedule));
-        Ok((experiment.report(label.clone(), &schedule), digest))
+        Ok((experiment.report(label.clone(), &schedule), digest(&schedule)))
     });
     drop(progress);
 
     let (mut reports, mut digests, mut failures) = (Vec::new(), Vec::new(), Vec::<String>::new());
-    for outcome in outcomes {
+    for outcome in recorded.into_iter().chain(outcomes) {
         match outcome {
             Ok((report, digest)) => {
                 reports.push(report);
@@ -57,8 +62,8 @@ pub fn run(options: &Options) -> Result<()> {
             Err(failure) => failures.push(failure),
         }
     }
-    if let Some(first) = reports.first() {
-        first.warn_of_skips();
+    if let Some(last) = reports.last() {
+        last.warn_of_skips();
         // Printing comes second, as its reader may leave, and even if the page cannot be written.
         let written = options.html.as_ref().map_or(Ok(()), |path| {
             let entries = reports.iter().zip(&digests).map(|(report, digest)| Entry {
@@ -70,12 +75,13 @@ pub fn run(options: &Options) -> Result<()> {
                 entries: &entries.collect::<Vec<_>>(),
                 failures: &failures,
                 oracle: experiment.oracle,
+                recorded: reports[0].recorded.as_ref(),
                 command: &command_line(),
             };
             std::fs::write(path, page.to_string())
                 .with_context(|| format!("cannot write {}", path.display()))
         });
-        let printed = options.output.print(&reports, |reports| describe(first, reports));
+        let printed = options.output.print(&reports, |reports| describe(last, reports));
         written?;
         if failures.is_empty() {
             printed?;
@@ -99,7 +105,7 @@ fn command_line() -> String {
     words.join(" ")
 }
 
-fn describe(first: &Report, reports: &[Report]) -> String {
+fn describe(last: &Report, reports: &[Report]) -> String {
     let best = Figure::MeanJct.lowest(reports.iter().map(|report| &report.metrics));
     let rows = reports.iter().map(|Report { policy, metrics, .. }| {
         let shown = |figure: Figure| figure.show(figure.of(metrics));
@@ -129,18 +135,21 @@ fn describe(first: &Report, reports: &[Report]) -> String {
         "GPU BUSY",
     ];
     let mut parts = vec![table(header, rows)];
-    if first.metrics.decide_p99_us.is_some() {
+    if last.metrics.decide_p99_us.is_some() {
         let rows = reports.iter().map(|Report { policy, metrics, .. }| {
             let time = metrics.decide_p99_us.map(|micros| format!("{micros:.1} µs"));
             [policy.clone(), or_dash(time)]
         });
         parts.push(table(["POLICY", "P99 DECISION"], rows));
     }
+    let recorded = reports.iter().find_map(|report| report.recorded.as_ref());
+    parts.extend(recorded.map(|coverage| format!("The first row is {}.", coverage.summary())));
     parts.push(format!(
-        "Simulated{}: {} finished, {} skipped.",
-        if first.oracle { ", with an oracle for durations" } else { "" },
-        count(first.metrics.finished, "job"),
-        first.metrics.skipped
+        "{}{}: {} finished, {} skipped.",
+        if recorded.is_some() { "The others are simulated" } else { "Simulated" },
+        if last.oracle { ", with an oracle for durations" } else { "" },
+        count(last.metrics.finished, "job"),
+        last.metrics.skipped
     ));
     parts.join("\n\n")
 }

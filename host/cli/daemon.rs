@@ -1,11 +1,14 @@
 //! `hotberth daemon`
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
+use tracing::Level;
 
-use crate::daemon::config::Config;
+use crate::daemon::config::{Config, LogFormat};
+use crate::daemon::dashboard::Address;
 use crate::sandbox::Setting;
 
 #[derive(Args)]
@@ -28,24 +31,42 @@ pub struct Options {
     /// A directory of .wasm policies to offer, and to watch for changes
     #[arg(long, value_name = "DIR")]
     policy_dir: Option<PathBuf>,
+    /// Serve the dashboard at / and metrics at /metrics here, such as 127.0.0.1:9400
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<Address>,
+    /// Let other machines reach them; there is no login
+    #[arg(long)]
+    public: bool,
     /// Where inference requests are taken, once a service is added [default: 127.0.0.1:8000]
     #[arg(long, value_name = "ADDR")]
     serve: Option<std::net::SocketAddr>,
     /// A TOML file with these settings and more; flags win over it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// How to write the log [default: text]
+    #[arg(long, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
     /// Log more, including policies' debug messages
     #[arg(short, long)]
     verbose: bool,
 }
 
-pub fn run(options: Options) -> Result<()> {
-    super::output::log_to_stderr(if options.verbose {
-        tracing::Level::DEBUG
-    } else {
-        tracing::Level::INFO
-    });
-    let file = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+pub fn run(options: Options) -> Result<ExitCode> {
+    let file = options.config.as_deref().map(Config::read).transpose();
+    let configured = file.iter().flatten().map(|file| file.log_format).next();
+    let format = options.log_format.or(configured).unwrap_or_default();
+    super::output::log_as(format, if options.verbose { Level::DEBUG } else { Level::INFO });
+    match file.and_then(|file| start(options, file.unwrap_or_default())) {
+        // Whatever collects the log expects every line to be JSON.
+        Err(error) if format == LogFormat::Json => {
+            tracing::error!("{error:#}");
+            Ok(ExitCode::FAILURE)
+        }
+        result => result.map(|()| ExitCode::SUCCESS),
+    }
+}
+
+fn start(options: Options, file: Config) -> Result<()> {
     // The file's parameters are for the file's policy.
     let mut settings = if options.policy.is_none() || options.policy == file.policy {
         Setting::from_table(&file.parameters)
@@ -61,6 +82,8 @@ pub fn run(options: Options) -> Result<()> {
         socket: options.socket.or(file.socket).or_else(inherited),
         policy: options.policy.or(file.policy),
         policy_dir: options.policy_dir.or(file.policy_dir),
+        listen: options.listen.or(file.listen),
+        public: options.public || file.public,
         serve: options.serve.unwrap_or(file.serve),
         ..file
     };

@@ -9,15 +9,20 @@ use clap::Args;
 use serde::Serialize;
 
 use super::beside::{self, Served};
+use super::live::Recording;
 use super::output::{self, complain};
 use super::workload::{self, Workload};
+use crate::api::Cluster;
 use crate::engine::Policy;
+use crate::export::Coverage;
 use crate::model::{Rules, Span};
 use crate::sandbox::{self, Component, Sandbox, Setting, Source};
 use crate::sim::{self, Costs, Input, Metrics, PairSpeeds, Schedule, Unmeasured};
 use crate::text::count;
 
 const SKIPS_SHOWN: usize = 5;
+/// In place of a policy's name.
+const RECORDED: &str = "as it ran";
 
 #[derive(Args)]
 pub struct Flags {
@@ -29,9 +34,12 @@ pub struct Flags {
     /// How long a job holds its GPUs before it makes progress again
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
     resume_s: Span,
-    /// How long a job runs before it may be stopped
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
-    min_run_s: Span,
+    /// How long a job runs before it may be stopped [default: 60, or with --live the daemon's]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    min_run_s: Option<Span>,
+    /// How many GPUs a user may hold at one time [default: any, or with --live the daemon's]
+    #[arg(long, value_name = "N")]
+    max_gpus_per_user: Option<u32>,
     /// Measured speeds of pairs that share a GPU, as CSV
     #[arg(long, value_name = "FILE")]
     pair_speeds: Option<PathBuf>,
@@ -71,6 +79,9 @@ pub struct Report {
     pub oracle: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub services: Option<Served>,
+    /// Only for figures that are not simulated.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recorded: Option<Coverage>,
 }
 
 impl Flags {
@@ -98,11 +109,12 @@ impl Flags {
             backstop: None,
         })?;
         let (services, served) = self.beside.simulate(&sandbox, &workload.layout)?.unzip();
+        let rules = self.rules(workload.recording.as_ref().map(|recording| &recording.cluster));
         Ok(Experiment {
             workload,
             oracle: self.workload.oracle,
             options: sim::Options {
-                rules: Rules { min_run: self.min_run_s, ..Rules::default() },
+                rules,
                 costs: Costs { checkpoint: self.checkpoint_s, resume: self.resume_s },
                 pairs: pairs.or_else(self.unmeasured_pairs),
                 services,
@@ -112,17 +124,41 @@ impl Flags {
             sandbox,
         })
     }
+
+    fn rules(&self, live: Option<&Cluster>) -> Rules {
+        let usual = Rules::default();
+        Rules {
+            min_run: self.min_run_s.or(live.map(|it| it.min_run_s)).unwrap_or(usual.min_run),
+            max_gpus_per_user: self.max_gpus_per_user.or(live.and_then(|it| it.max_gpus_per_user)),
+            ..usual
+        }
+    }
 }
 
 impl Experiment {
     pub fn input(&self) -> Input<'_> {
-        let Workload { layout, trace, history } = &self.workload;
+        let Workload { layout, trace, history, .. } = &self.workload;
         Input { jobs: &trace.jobs, history: &history.jobs, layout, options: &self.options }
     }
 
-    /// From a bundled name or a path.
+    /// What really happened, if the workload is a live one.
+    pub fn recorded(&self) -> Option<(Report, Schedule<'_>)> {
+        let Recording { layout, runs, coverage, .. } = self.workload.recording.as_ref()?;
+        let schedule = Schedule::recorded(Input { layout, ..self.input() }, runs);
+        let report = Report {
+            recorded: Some(coverage.clone()),
+            oracle: false,
+            services: None,
+            ..self.report(RECORDED.into(), &schedule)
+        };
+        Some((report, schedule))
+    }
+
+    /// From a bundled name or a path, or for a live workload a name in the policy directory.
     pub fn component(&self, policy: &str) -> Result<Component> {
-        let compile = || self.sandbox.compile(Source::find(policy, &[])?.read()?);
+        let files = self.workload.recording.iter().flat_map(|it| &it.cluster.policy_files);
+        let files: Vec<PathBuf> = files.map(|file| file.as_path().into()).collect();
+        let compile = || self.sandbox.compile(Source::find(policy, &files)?.read()?);
         compile().with_context(|| format!("cannot use policy `{policy}`"))
     }
 
@@ -143,7 +179,7 @@ impl Experiment {
         }
         let lacked_gpu_s = schedule.services_lacked_gpu_s;
         let services = self.served.clone().map(|served| Served { lacked_gpu_s, ..served });
-        Report { policy, metrics, skipped_by_reason, oracle: self.oracle, services }
+        Report { policy, metrics, skipped_by_reason, oracle: self.oracle, services, recorded: None }
     }
 }
 

@@ -60,20 +60,10 @@ fn abilities(node: &Node) -> String {
 
 pub fn listing(gpus: &[Gpu], node: &Node) -> String {
     let rows = gpus.iter().map(|gpu| {
-        let state = match (&gpu.health, gpu.jobs.is_empty()) {
-            (Health::Ready, true) if gpu.drained.is_some() => "drained",
-            (Health::Ready, false) if gpu.drained.is_some() => "draining",
-            (Health::Ready, true) if gpu.serving => "serving",
-            (Health::Ready, true) => "free",
-            (Health::Ready, false) => "busy",
-            (Health::Lost { .. }, _) => "lost",
-            (Health::Foreign { .. }, _) => "foreign",
-            (Health::Quarantined { .. }, _) => "quarantined",
-        };
         [
             gpu.index.to_string(),
             gpu.model.clone(),
-            state.into(),
+            gpu.state().to_string(),
             or_dash(Some(list(&gpu.jobs)).filter(|jobs| !jobs.is_empty())),
             or_dash(gpu.gpu_percent.map(|percent| format!("{percent}%"))),
             format!(

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 
 use super::experiment::Experiment;
 use crate::engine::Policy;
-use crate::sandbox::{Component, Setting};
+use crate::sandbox::{BUNDLED, Component, Setting};
 use crate::text::suggest;
 
 /// `POLICY`, or `POLICY,key=value,…`.
@@ -39,6 +39,13 @@ impl FromStr for Choice {
 }
 
 impl Choice {
+    pub fn all_bundled() -> Vec<Self> {
+        BUNDLED
+            .iter()
+            .map(|&(name, _)| Self { policy: name.into(), settings: Vec::new() })
+            .collect()
+    }
+
     fn label(&self, name: &str) -> String {
         let settings =
             self.settings.iter().map(|Setting { name, value }| format!(",{name}={value}"));

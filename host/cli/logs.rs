@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Seek, SeekFrom};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +12,7 @@ use nix::sys::stat::fstat;
 use super::Connection;
 use super::wait::across_restarts;
 use crate::api::Job;
+use crate::client::Client;
 use crate::model::JobId;
 use crate::node::protocol::Program;
 
@@ -30,30 +31,62 @@ pub struct Options {
 
 pub fn run(Options { id, follow, connection }: &Options) -> Result<()> {
     let client = connection.client()?;
-    let program: Program = client.get(&format!("/v1/jobs/{id}/program"))?;
-    let read = |offset| match &program.log {
-        Some(path) => read_file(path.as_path(), offset)
-            .with_context(|| format!("cannot read {}", path.as_path().display())),
-        None => {
-            Ok(across_restarts(|| client.get_bytes(&format!("/v1/jobs/{id}/log?offset={offset}")))?
-                .into())
+    let mut log = Log::open(&client, *id)?;
+    if *follow { log.follow(|_| {}).map(drop) } else { log.print_news() }
+}
+
+/// A job's output, and how much of it has been printed.
+pub struct Log<'a> {
+    client: &'a Client,
+    id: JobId,
+    /// None for the daemon's own.
+    file: Option<PathBuf>,
+    offset: u64,
+}
+
+impl<'a> Log<'a> {
+    pub fn open(client: &'a Client, id: JobId) -> Result<Self> {
+        let program: Program = client.get(&format!("/v1/jobs/{id}/program"))?;
+        Ok(Self { client, id, file: program.log.map(|path| path.as_path().into()), offset: 0 })
+    }
+
+    pub fn starting_at(self, offset: u64) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// Prints until the job has ended, and returns it. `watch` sees it now and then.
+    pub fn follow(mut self, mut watch: impl FnMut(&Job)) -> Result<Job> {
+        loop {
+            // Asked before reading, so that the job's last words are not missed.
+            let job: Job = across_restarts(|| self.client.get(&format!("/v1/jobs/{}", self.id)))?;
+            watch(&job);
+            self.print_news()?;
+            if job.state.has_ended() {
+                return Ok(job);
+            }
+            std::thread::sleep(POLL);
         }
-    };
-    let mut offset = 0;
-    loop {
-        // Asked before reading, so that the job's last words are not missed.
-        let is_last = !follow
-            || across_restarts(|| client.get::<Job>(&format!("/v1/jobs/{id}")))?.state.has_ended();
-        while let chunk = read(offset)?
+    }
+
+    fn print_news(&mut self) -> Result<()> {
+        while let chunk = self.read()?
             && !chunk.is_empty()
         {
             super::output::write(&chunk)?;
-            offset += chunk.len() as u64;
+            self.offset += chunk.len() as u64;
         }
-        if is_last {
-            return Ok(());
+        Ok(())
+    }
+
+    fn read(&self) -> Result<Vec<u8>> {
+        let Self { client, id, file, offset } = self;
+        let from_daemon = || client.get_bytes(&format!("/v1/jobs/{id}/log?offset={offset}"));
+        match file {
+            Some(path) => {
+                read_file(path, *offset).with_context(|| format!("cannot read {}", path.display()))
+            }
+            None => Ok(across_restarts(from_daemon)?.into()),
         }
-        std::thread::sleep(POLL);
     }
 }
 

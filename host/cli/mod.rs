@@ -4,21 +4,26 @@ mod beside;
 mod cancel;
 mod capacity;
 mod compare;
+mod completions;
 mod daemon;
 mod demo;
+mod doctor;
 mod drain;
 mod experiment;
+mod export;
 mod fit_tree;
 mod gpus;
 mod history;
 mod jobs;
 mod lineup;
+mod live;
 mod logs;
 mod output;
 mod policy;
 mod progress;
 mod reload;
 mod replay;
+mod run;
 mod service;
 mod shadow;
 mod shares;
@@ -31,7 +36,6 @@ mod wait;
 mod why;
 mod workload;
 
-use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -56,6 +60,8 @@ enum Command {
     Daemon(daemon::Options),
     /// Queue a command, and print its job id
     Submit(Box<submit::Options>),
+    /// Queue a command, print its output, and exit as it does; Ctrl-C cancels it
+    Run(Box<run::Options>),
     /// List jobs
     Jobs(jobs::Options),
     /// Show all that is known of one job
@@ -94,12 +100,18 @@ enum Command {
     Sim(sim::Options),
     /// Simulate a trace under several policies, and set them side by side
     Compare(compare::Options),
+    /// Write the daemon's past jobs as a trace to simulate
+    Export(export::Options),
     /// Search by simulation for a policy's best parameters
     Tune(tune::Options),
     /// Simulate inference services: the most load that they can take, or how they fare under a given one
     Capacity(capacity::Options),
     /// Fit the lucid policy's tree of sharing scores to measured pairs
     FitTree(fit_tree::Options),
+    /// Check the driver, permissions, configuration and daemon, and say what to fix
+    Doctor(doctor::Options),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Options),
     #[command(hide = true)]
     Supervise {
         /// Only so that `ps` shows it
@@ -128,8 +140,9 @@ impl Connection {
 pub fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Demo => demo::run(),
-        Command::Daemon(options) => daemon::run(options),
+        Command::Daemon(options) => return daemon::run(options).unwrap_or_else(fail),
         Command::Submit(options) => submit::run(*options),
+        Command::Run(options) => return run::run(*options).unwrap_or_else(fail),
         Command::Jobs(options) => jobs::run(&options),
         Command::Show(options) => show::run(&options),
         Command::Wait(options) => wait::run(&options),
@@ -149,25 +162,22 @@ pub fn main() -> ExitCode {
         Command::Policy(command) => policy::run(command),
         Command::Sim(options) => sim::run(&options),
         Command::Compare(options) => compare::run(&options),
+        Command::Export(options) => export::run(&options),
         Command::Tune(options) => tune::run(&options),
         Command::Capacity(options) => capacity::run(&options),
         Command::FitTree(options) => fit_tree::run(&options),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Completions(options) => completions::run(&options),
         Command::Supervise { job: _ } => supervisor::run(),
         Command::Cuda { operation, library, pids } => cuda::run(&library, operation, &pids),
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        // Whoever was reading, such as `head`, has seen enough.
-        Err(error)
-            if error
-                .downcast_ref::<output::Unwritten>()
-                .is_some_and(|unwritten| unwritten.0.kind() == ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            output::complain("error", &format!("{error:#}"));
-            ExitCode::FAILURE
-        }
+    result.map_or_else(fail, |()| ExitCode::SUCCESS)
+}
+
+fn fail(error: anyhow::Error) -> ExitCode {
+    if output::is_broken_pipe(&error) {
+        return ExitCode::SUCCESS;
     }
+    output::complain("error", &format!("{error:#}"));
+    ExitCode::FAILURE
 }

@@ -7,6 +7,7 @@ use clap::Args;
 use serde::Serialize;
 use tracing::Level;
 
+use crate::daemon::config::LogFormat;
 use crate::model::Time;
 
 #[derive(Args, Clone, Copy)]
@@ -28,7 +29,12 @@ impl Format {
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot write the output: {0}")]
-pub struct Unwritten(pub io::Error);
+struct Unwritten(io::Error);
+
+/// Whether whoever was reading, such as `head`, has seen enough.
+pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|Unwritten(error)| error.kind() == io::ErrorKind::BrokenPipe)
+}
 
 /// Unlike `println!`, it does not panic on a closed pipe. Empty text prints nothing.
 pub fn say(text: &str) -> Result<()> {
@@ -78,14 +84,22 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
 }
 
 pub fn log_to_stderr(level: Level) {
+    log_as(LogFormat::Text, level);
+}
+
+pub fn log_as(format: LogFormat, level: Level) {
     use tracing_subscriber::prelude::*;
     let ours = tracing_subscriber::filter::Targets::new()
         .with_target("hotberth", level)
         .with_default(Level::WARN);
+    // A log that cannot be written must not take the daemon down.
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false);
-    // A log that cannot be written must not take the daemon down.
-    tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(ours).init();
+        .with_target(false)
+        .log_internal_errors(false);
+    let lines = match format {
+        LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(lines).with(ours).init();
 }

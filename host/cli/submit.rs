@@ -76,9 +76,9 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
     #[command(flatten)]
-    connection: Connection,
+    pub connection: Connection,
     #[command(flatten)]
-    format: Format,
+    pub format: Format,
     /// The program and its arguments, which run in this directory with this environment
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -103,7 +103,15 @@ impl std::str::FromStr for Ids {
 }
 
 pub fn run(options: Options) -> Result<()> {
-    let submission = Submission {
+    let (client, format) = (options.connection.client()?, options.format);
+    let receipt: Receipt = client.post("/v1/jobs", &submission(options)?)?;
+    format.print(&receipt, |receipt| {
+        Vec::from_iter(receipt.ids.iter().map(JobId::to_string)).join("\n")
+    })
+}
+
+pub fn submission(options: Options) -> Result<Submission> {
+    Ok(Submission {
         command: options.command.into_iter().map(Into::into).collect(),
         directory: std::env::current_dir()
             .context("the current directory is gone; change to one that exists")?
@@ -133,9 +141,5 @@ pub fn run(options: Options) -> Result<()> {
             .into_iter()
             .map(|Setting { name, value }| (name, value))
             .collect(),
-    };
-    let receipt: Receipt = options.connection.client()?.post("/v1/jobs", &submission)?;
-    options.format.print(&receipt, |receipt| {
-        Vec::from_iter(receipt.ids.iter().map(JobId::to_string)).join("\n")
     })
 }

@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::Args;
 
+use super::Connection;
+use super::live::{Past, Recording};
 use super::output::complain;
 use crate::files::read_text;
-use crate::model::Interrupt;
+use crate::model::{Interrupt, Span};
 use crate::sim::{Assumptions, DateOrder, Dialect, Format, Layout, Mapping, Trace};
 use crate::text::count;
 
@@ -15,11 +17,19 @@ use crate::text::count;
 #[group(id = "workload")]
 pub struct Flags {
     /// The jobs: CSV, the output of `sacct -P`, or a public trace; it may be gzipped
-    #[arg(long, value_name = "FILE")]
-    trace: PathBuf,
+    #[arg(long, value_name = "FILE", required_unless_present = "live")]
+    trace: Option<PathBuf>,
     /// The nodes and tenants, as TOML; or NODESxGPUS[xCORES], such as 16x8
-    #[arg(long, value_name = "FILE|SHAPE")]
-    cluster: PathBuf,
+    #[arg(long, value_name = "FILE|SHAPE", required_unless_present = "live")]
+    cluster: Option<PathBuf>,
+    /// Take the daemon's recent jobs, and its machine unless --cluster gives another
+    #[arg(long, conflicts_with_all = ["trace", "format", "columns", "dates", "history", "interrupt"])]
+    live: bool,
+    /// With --live: how far to go back
+    #[arg(long, value_name = "T", default_value = "7d", conflicts_with = "trace")]
+    since: Span,
+    #[command(flatten)]
+    connection: Connection,
     /// The trace's format [default: detected]
     #[arg(long)]
     format: Option<Format>,
@@ -44,19 +54,36 @@ pub struct Workload {
     pub layout: Layout,
     pub trace: Trace,
     pub history: Trace,
+    /// Of a live one.
+    pub recording: Option<Recording>,
 }
 
 impl Flags {
     /// The files that it reads.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
-        [&self.trace, &self.cluster].into_iter().chain(&self.history).map(PathBuf::as_path)
+        [&self.trace, &self.cluster, &self.history].into_iter().flatten().map(PathBuf::as_path)
     }
 
     pub fn load(&self) -> Result<Workload> {
-        let layout = Layout::find(&self.cluster)?;
+        let layout = self.cluster.as_deref().map(Layout::find).transpose()?;
+        match (&self.trace, layout) {
+            (Some(trace), Some(layout)) => self.load_files(trace, layout),
+            (_, layout) => self.load_live(layout),
+        }
+    }
+
+    fn load_live(&self, layout: Option<Layout>) -> Result<Workload> {
+        let past = Past::fetch(&self.connection)?;
+        let (trace, history, recording) = past.replay(self.since, self.assumptions())?;
+        recording.coverage.caveats().iter().for_each(|caveat| complain("note", caveat));
+        let layout = layout.unwrap_or_else(|| recording.layout.clone());
+        Ok(Workload { layout, trace, history, recording: Some(recording) })
+    }
+
+    fn load_files(&self, trace: &Path, layout: Layout) -> Result<Workload> {
         let dialect =
             Dialect { format: self.format, columns: self.columns.clone(), dates: self.dates };
-        let trace = self.read(&self.trace, |_| dialect.clone())?;
+        let trace = self.read(trace, |_| dialect.clone())?;
         let history = match &self.history {
             Some(path) => self.read(path, |text| dialect.for_another(text))?,
             None => Trace::default(),
@@ -76,14 +103,18 @@ impl Flags {
                  `--cluster 16x0x64` is 16 nodes of 64 cores",
             );
         }
-        Ok(Workload { layout, trace, history })
+        Ok(Workload { layout, trace, history, recording: None })
+    }
+
+    fn assumptions(&self) -> Assumptions {
+        Assumptions { oracle: self.oracle, interrupt: self.interrupt }
     }
 
     fn read(&self, path: &Path, dialect: impl FnOnce(&str) -> Dialect) -> Result<Trace> {
-        let assume = Assumptions { oracle: self.oracle, interrupt: self.interrupt };
         let text = read_text(path)?;
-        let trace =
-            dialect(&text).parse(&text, assume).with_context(|| path.display().to_string())?;
+        let trace = dialect(&text)
+            .parse(&text, self.assumptions())
+            .with_context(|| path.display().to_string())?;
         trace.warnings.iter().for_each(|warning| complain("warning", warning));
         Ok(trace)
     }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use super::dashboard::Address;
 use crate::engine::HISTORY_KEPT;
 use crate::files::{parse_toml, read_text};
 use crate::model::{Interrupt, Rules, Span, Tenant};
@@ -47,6 +48,9 @@ pub struct Config {
     pub sample_every: Span,
     pub warm_up: Span,
     pub freeze_timeout: Span,
+    pub listen: Option<Address>,
+    pub public: bool,
+    pub log_format: LogFormat,
     pub serve: SocketAddr,
     pub serving_policy: String,
     pub serving_gpus: Option<u32>,
@@ -61,6 +65,14 @@ pub struct Config {
     pub tenants: Vec<TenantConfig>,
     #[serde(skip)]
     pub file: Option<File>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
 }
 
 /// Where the configuration came from, and what that said at the start.
@@ -109,6 +121,9 @@ impl Default for Config {
             warm_up: Span::from_secs(20),
             // The same card took up to 26 s for 30 GiB.
             freeze_timeout: Span::from_secs(300),
+            listen: None,
+            public: false,
+            log_format: LogFormat::default(),
             // Where clients of the protocol look by default.
             serve: (Ipv4Addr::LOCALHOST, 8000).into(),
             serving_policy: "nexus".into(),

@@ -1,9 +1,11 @@
 //! The live host for one machine.
 
 pub mod config;
+pub mod dashboard;
 mod library;
-mod machine;
+pub(crate) mod machine;
 mod membership;
+mod metrics;
 pub mod record;
 mod reload;
 mod routes;
@@ -13,6 +15,7 @@ mod shadow;
 pub mod state_dir;
 pub mod store;
 mod swapper;
+mod systemd;
 mod watcher;
 
 use std::fs::{self, DirBuilder, Permissions};
@@ -40,7 +43,7 @@ use crate::node::socket;
 use crate::sandbox::{self, Sandbox, Setting, World};
 use crate::text::count;
 
-const DEFAULT_POLICY: &str = "backfill";
+pub const DEFAULT_POLICY: &str = "backfill";
 
 /// Returns on SIGINT or SIGTERM. `settings` go to the configured policy.
 pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
@@ -54,6 +57,11 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
         &config.state_dir.clone().map_or_else(crate::paths::state_dir, Ok)?,
     )?);
     check_vacant(&socket_path)?;
+    let site =
+        config.listen.map(|address| dashboard::listen(address, config.public)).transpose()?;
+    // The kernel may have chosen the port.
+    config.listen =
+        site.as_ref().map(|site| site.local_addr().map(dashboard::Address)).transpose()?;
     let options = sandbox::Options {
         cache_dir: Some(state.code_cache()),
         backstop: Some(config.policy_timeout.into()),
@@ -135,8 +143,13 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
         if let Some(shadow) = shadow {
             _ = swapper.restore_shadow(shadow).await.inspect_err(|error| tracing::error!("the shadow is gone: {error:#}"));
         }
+        if let Some(site) = site {
+            let sources = dashboard::Sources { scheduler: handle.clone(), server: swapper.server.clone(), database: state.database() };
+            dashboard::start(site, config.get().public, sources)?;
+        }
         let watching = watcher::watch(swapper.clone());
         tracing::info!(socket = %socket_path.display(), state = %state.root().display(), policy, "ready, with {gpus}");
+        systemd::announce_readiness();
         tokio::select! {
             result = routes::serve(listener, config, swapper.clone(), monitor) => result,
             result = swapper.keep_renewing(&renewal) => result,

@@ -105,6 +105,13 @@ impl Record {
         matches!(self.progress.absences.last(), Some((_, None)))
     }
 
+    /// When it last joined the queue, as of some moment.
+    pub fn queued_at(&self, by: Time) -> Time {
+        let stops = self.progress.runs.iter().map(|run| run.end_s);
+        let returns = self.progress.absences.iter().map(|&(_, until)| until);
+        stops.chain(returns).flatten().filter(|&time| time <= by).fold(self.submitted, Time::max)
+    }
+
     pub fn open_run(&self) -> Option<&Run> {
         self.progress.runs.last().filter(|run| run.end_s.is_none())
     }
@@ -148,6 +155,18 @@ impl Record {
         })
     }
 
+    /// Why it was started, stopped or ended.
+    pub fn reason(&self) -> Option<String> {
+        let progress = &self.progress;
+        progress
+            .let_down_by
+            .map(|(leader, outcome)| {
+                format!("it was to follow job {leader}, which ended as {outcome}")
+            })
+            .or_else(|| progress.remark.clone())
+            .or_else(|| self.open_run().map(|run| run.reason.clone()))
+    }
+
     /// Without what only the scheduler knows: its devices, and the policy's reason for its waiting.
     pub fn view(&self, now: Time) -> api::Job {
         let progress = &self.progress;
@@ -157,13 +176,7 @@ impl Record {
             exit_code: progress.exit_code,
             preemptions: progress.preemptions,
             request: Request::clone(&self.request),
-            reason: progress
-                .let_down_by
-                .map(|(leader, outcome)| {
-                    format!("it was to follow job {leader}, which ended as {outcome}")
-                })
-                .or_else(|| progress.remark.clone())
-                .or_else(|| self.open_run().map(|run| run.reason.clone())),
+            reason: self.reason(),
             frozen: progress.frozen,
             hold: progress.hold.clone(),
             after: progress.after.clone(),
@@ -172,6 +185,7 @@ impl Record {
             cores: progress.cores.clone(),
             throttle: progress.throttle,
             submitted_s: self.submitted,
+            eligible_s: self.queued_at(progress.runs.first().map_or(now, |run| run.start_s)),
             ended_s: progress.ending.map(|ending| ending.at),
             ran_for_s: self.ran_for(now),
             runs: progress.runs.clone(),

@@ -188,6 +188,16 @@ impl Store {
         Ok(wanted.take(most).collect::<rusqlite::Result<_>>()?)
     }
 
+    /// By their sequence numbers, in that order.
+    pub fn ended(&self, sequences: std::ops::Range<u64>) -> Result<Vec<Record>> {
+        self.all(
+            "SELECT id, owner, submitted_us, request, progress FROM jobs
+             WHERE sequence >= ?1 AND sequence < ?2 ORDER BY sequence",
+            [sequences.start as i64, sequences.end as i64],
+            record,
+        )
+    }
+
     pub fn job(&self, id: JobId) -> Result<Option<Record>> {
         Ok(self
             .0

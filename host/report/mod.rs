@@ -13,3 +13,5 @@ mod usage;
 pub use digest::Digest;
 pub use figure::{Figure, percent, times_best};
 pub use page::{Entry, Page};
+pub use series::Series;
+pub use usage::halves;

@@ -6,6 +6,7 @@ use super::chart::{self, Area, Axis};
 use super::digest::{Digest, Distribution};
 use super::markup::{Colour, Key, Text, grouped};
 use super::{tables, timeline};
+use crate::export::Coverage;
 use crate::model::Span;
 use crate::sim::Metrics;
 
@@ -25,6 +26,8 @@ pub struct Page<'a> {
     /// A message for each policy that has no figures.
     pub failures: &'a [String],
     pub oracle: bool,
+    /// If the first entry is no simulation.
+    pub recorded: Option<&'a Coverage>,
     /// What repeats the comparison.
     pub command: &'a str,
 }
@@ -40,13 +43,14 @@ impl Display for Page<'_> {
              <title>Scheduling policies compared</title>\n<style>\n{STYLE}</style></head>\n\
              <body><main><h1>Scheduling policies compared</h1>"
         )?;
-        if let Some(first) = self.entries.first() {
-            self.introduction(f, first)?;
+        if let Some(last) = self.entries.last() {
+            let gpus = self.digests().map(|digest| digest.gpus).max().unwrap_or(0);
+            self.introduction(f, last)?;
             self.figures(f)?;
             self.distributions(f)?;
-            self.over_time(f, first.digest.gpus)?;
+            self.over_time(f, gpus)?;
             self.tenants(f)?;
-            if first.digest.gpus > 0 {
+            if gpus > 0 {
                 self.timelines(f)?;
             }
         }
@@ -63,7 +67,7 @@ impl Page<'_> {
         self.digests().map(|digest| digest.makespan).max().unwrap_or_default()
     }
 
-    fn introduction(&self, f: &mut Formatter<'_>, first: &Entry) -> fmt::Result {
+    fn introduction(&self, f: &mut Formatter<'_>, last: &Entry) -> fmt::Result {
         let oracle = if self.oracle {
             "<strong>An oracle told the policies the true duration of each job</strong>, which no \
              live cluster knows."
@@ -73,15 +77,22 @@ impl Page<'_> {
         // Lines break between flags, not after their hyphens.
         let command =
             Text(self.command, MESSAGE_CHARS).to_string().replace(" --", "</span> <span>--");
+        let simulated = self.recorded.map_or("All figures".into(), |coverage| {
+            let label = Key(0, self.entries[0].label);
+            format!("{label} is {}. All other figures", Text(&coverage.summary(), MESSAGE_CHARS))
+        });
         writeln!(
             f,
-            "<p>All figures are <strong>simulated</strong>. {oracle}</p>\n\
+            "<p>{simulated} are <strong>simulated</strong>. {oracle}</p>\n\
              <dl><dt>Jobs finished</dt><dd>{}</dd><dt>Jobs skipped</dt><dd>{}</dd>\
              <dt>GPUs</dt><dd>{}</dd></dl>\n<pre><span>{command}</span></pre>",
-            grouped(first.metrics.finished),
-            grouped(first.metrics.skipped),
-            grouped(first.digest.gpus),
+            grouped(last.metrics.finished),
+            grouped(last.metrics.skipped),
+            grouped(last.digest.gpus),
         )?;
+        for caveat in self.recorded.iter().flat_map(|coverage| coverage.caveats()) {
+            writeln!(f, "<p class='note caveat'>{caveat}</p>")?;
+        }
         self.failures.iter().try_for_each(|failure| {
             writeln!(f, "<p class='failure'>{}</p>", Text(failure, MESSAGE_CHARS))
         })

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Formatter};
 
+use super::digest::Tenant;
 use super::figure::{Figure, length, percent, times_best};
 use super::markup::{Colour, Key, Text, grouped};
 use super::page::Entry;
@@ -33,8 +34,10 @@ pub fn figures(f: &mut Formatter<'_>, entries: &[Entry]) -> fmt::Result {
         if let Some(busy) = metrics.gpu_utilization {
             write!(f, "<td>{}</td>", percent(busy))?;
         }
-        if let Some(micros) = metrics.decide_p99_us {
-            write!(f, "<td>{micros:.1} µs</td>")?;
+        match metrics.decide_p99_us {
+            Some(micros) => write!(f, "<td>{micros:.1} µs</td>")?,
+            None if has(|metrics| metrics.decide_p99_us) => write!(f, "<td>-</td>")?,
+            None => {}
         }
         writeln!(f, "</tr>")?;
     }
@@ -55,11 +58,18 @@ pub fn tenants(f: &mut Formatter<'_>, entries: &[Entry]) -> fmt::Result {
     writeln!(f, "</tr></thead><tbody>")?;
 
     let rows = entries.iter().take(1).flat_map(|entry| &entry.digest.tenants);
-    for (row, tenant) in rows.enumerate() {
+    for tenant in rows {
         write!(f, "<tr><th>{}</th><td>{}</td>", Text::name(&tenant.name), grouped(tenant.jobs))?;
-        let cells = || entries.iter().filter_map(|entry| entry.digest.tenants.get(row));
+        let own = |other: &&Tenant| other.name == tenant.name;
+        let columns = || entries.iter().map(|entry| entry.digest.tenants.iter().find(own));
+        let cells = || columns().flatten();
         let longest = cells().map(|cell| cell.mean_jct_s).fold(f64::MIN_POSITIVE, f64::max);
-        for (position, cell) in cells().enumerate() {
+        for (position, cell) in columns().enumerate() {
+            // On another cluster than the recorded one, none of its jobs may fit.
+            let Some(cell) = cell else {
+                write!(f, "<td>-</td>")?;
+                continue;
+            };
             let (jct, wait) = (cell.mean_jct_s, cell.mean_wait_s);
             write!(
                 f,

@@ -87,7 +87,9 @@ impl<'a> Usage<'a> {
     fn bars(&self) -> Vec<Bar> {
         let mut pieces = Vec::new();
         for (row, holds) in self.holds.iter().flatten().enumerate() {
-            pieces.extend(holds.iter().zip(halves(holds)).map(|(hold, half)| (hold, row, half)));
+            let stretches: Vec<_> = holds.iter().map(|hold| hold.start..hold.end).collect();
+            pieces
+                .extend(holds.iter().zip(halves(&stretches)).map(|(hold, half)| (hold, row, half)));
         }
         pieces.sort_by_key(|&(hold, row, _)| (hold.life, hold.start, row));
         let bars = pieces.chunk_by(|&(above, row, half), &(below, next_row, next_half)| {
@@ -152,8 +154,8 @@ fn in_use<'a>(
     series.means()
 }
 
-/// Sets holds that overlap one above the other. At most two do at a time.
-fn halves(holds: &[Hold]) -> Vec<Option<usize>> {
+/// Sets holds that overlap one above the other. They are in order, and at most two do at a time.
+pub fn halves(holds: &[Range<Time>]) -> Vec<Option<usize>> {
     let mut halves = vec![None; holds.len()];
     let mut last_to_end = 0;
     for (position, hold) in holds.iter().enumerate().skip(1) {
@@ -184,6 +186,7 @@ mod tests {
 
     #[test]
     fn jobs_that_share_do_not_hide_each_other() {
-        assert_eq!(halves(&shared_gpu()), [Some(0), Some(1), Some(1), Some(0), None]);
+        let holds: Vec<_> = shared_gpu().iter().map(|hold| hold.start..hold.end).collect();
+        assert_eq!(halves(&holds), [Some(0), Some(1), Some(1), Some(0), None]);
     }
 }

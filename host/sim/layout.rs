@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::table::Table;
 use crate::model::{Capabilities, Gpu, Mib, Node, NodeId, Tenant};
@@ -18,16 +18,16 @@ pub struct Layout {
     pub tenants: Vec<Tenant>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
-    nodes: Vec<NodeGroup>,
-    #[serde(default)]
-    tenants: Vec<Tenant>,
+pub struct ClusterFile {
+    pub nodes: Vec<NodeGroup>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tenants: Vec<Tenant>,
 }
 
 /// Nodes that are alike.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NodeGroup {
     pub name: String,
@@ -39,14 +39,26 @@ pub struct NodeGroup {
     pub cpus: Option<u32>,
     pub mem_bw_gbs: Option<f64>,
     pub reserved_for: Option<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lacks: Vec<Mechanism>,
+    /// For a node with several kinds. They are numbered after the first `gpus`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_gpus: Vec<GpuGroup>,
+}
+
+/// GPUs of one node that are alike.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GpuGroup {
+    pub gpus: u32,
+    pub gpu_model: Option<String>,
+    pub gpu_memory_mib: Option<Mib>,
 }
 
 /// What a simulated node can do unless it is said not to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mechanism {
     Resize,
@@ -81,13 +93,15 @@ impl Layout {
 
     /// Our TOML, or a node list of Alibaba's openb trace.
     pub fn read(path: &Path) -> Result<Self> {
-        let text = crate::files::read_text(path)?;
-        let layout = match Table::new(&text, &["sn", "cpu_milli"]) {
+        Self::parse(&crate::files::read_text(path)?).with_context(|| path.display().to_string())
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        match Table::new(text, &["sn", "cpu_milli"]) {
             Some(table) if table.column("sn").is_some() => Self::from_node_list(table),
-            _ => crate::files::parse_toml(&text)
-                .and_then(|File { nodes, tenants }| Self::new(&nodes, tenants)),
-        };
-        layout.with_context(|| path.display().to_string())
+            _ => crate::files::parse_toml(text)
+                .and_then(|ClusterFile { nodes, tenants }| Self::new(&nodes, tenants)),
+        }
     }
 
     fn from_node_list(mut table: Table) -> Result<Self> {
@@ -138,7 +152,8 @@ impl Layout {
                 && !name.contains(|c: char| c.is_whitespace() || c.is_control() || c == ':');
             ensure!(plain, "the node name `{name}` must be a word without spaces or colons");
             ensure!(
-                group.gpus <= MAX_GPUS_PER_NODE,
+                group.kinds().map(|kind| u64::from(kind.gpus)).sum::<u64>()
+                    <= MAX_GPUS_PER_NODE.into(),
                 "nodes `{name}`: `gpus` is per node, and at most {MAX_GPUS_PER_NODE}"
             );
             ensure!(
@@ -163,13 +178,22 @@ impl Layout {
 }
 
 impl NodeGroup {
+    fn kinds(&self) -> impl Iterator<Item = GpuGroup> {
+        let Self { gpus, gpu_memory_mib, .. } = *self;
+        let first = GpuGroup { gpus, gpu_model: self.gpu_model.clone(), gpu_memory_mib };
+        [first].into_iter().chain(self.other_gpus.iter().cloned())
+    }
+
     fn node(&self, id: NodeId, number: u32) -> Node {
-        let model = self.gpu_model.clone().unwrap_or_else(|| "simulated".into());
+        let gpus = self.kinds().flat_map(|kind| {
+            let model = kind.gpu_model.unwrap_or_else(|| "simulated".into());
+            vec![Gpu { model, memory: kind.gpu_memory_mib, ready: true }; kind.gpus as usize]
+        });
         let has = |mechanism| !self.lacks.contains(&mechanism);
         Node {
             id,
             name: format!("{}-{number}", self.name),
-            gpus: vec![Gpu { model, memory: self.gpu_memory_mib, ready: true }; self.gpus as usize],
+            gpus: gpus.collect(),
             cpus: self.cpus,
             reserved_for: self.reserved_for.clone(),
             labels: self.labels.clone(),

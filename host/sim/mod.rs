@@ -2,11 +2,13 @@
 
 mod bus;
 mod contention;
+pub mod formula;
 mod history;
 mod layout;
 mod life;
 mod metrics;
 mod pairs;
+mod recorded;
 mod sample;
 mod scenario;
 mod services;
@@ -23,10 +25,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-pub use layout::Layout;
+use formula::defuse;
+pub use layout::{ClusterFile, GpuGroup, Layout, Mechanism, NodeGroup};
 pub use life::{Costs, Life, Run};
 pub use metrics::Metrics;
 pub use pairs::{PairSpeeds, Unmeasured};
+pub use recorded::RecordedRun;
 pub use sample::sample_trace;
 pub use scenario::Scenario;
 pub use services::Demand;
@@ -156,19 +160,13 @@ impl Schedule<'_> {
                 });
                 let gpus = gpus.collect::<Vec<_>>().join(" ");
                 csv.write_record([
-                    &as_text(&life.job.id),
+                    &defuse(&life.job.id),
                     &run.start.to_string(),
                     &run.end.to_string(),
-                    &as_text(&gpus),
+                    &defuse(&gpus),
                 ])?;
             }
         }
         Ok(csv.flush()?)
     }
-}
-
-/// Keeps a spreadsheet from running a cell as a formula.
-fn as_text(cell: &str) -> String {
-    let is_formula = cell.starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
-    if is_formula { format!("'{cell}") } else { cell.into() }
 }

@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use anyhow::{Result, anyhow, bail, ensure};
 use csv::{Reader, ReaderBuilder, StringRecord};
 
+use super::formula;
 use crate::model::Span;
 use crate::text::one_line;
 
@@ -223,7 +224,8 @@ pub struct Row<'a> {
 impl Row<'_> {
     /// None if there is no such column, or the cell is empty.
     pub fn text(&self, column: Option<Column>) -> Option<&str> {
-        self.table.record.get(column?.0).map(str::trim).filter(|cell| !cell.is_empty())
+        let cell = self.table.record.get(column?.0)?.trim();
+        (!cell.is_empty()).then(|| formula::restore(cell))
     }
 
     /// `expected` completes "must be …" in the error.

@@ -1,8 +1,13 @@
-//! The tests that need more than cargo: public data, root, PyTorch or ONNX Runtime. `.ci/run` provides those, and
-//! each test fails without them.
+//! The tests that need more than cargo: public data, root, a browser, PyTorch or ONNX Runtime. `.ci/run`
+//! provides those, and each test fails without them.
 
 #![cfg(test)]
 
+mod browser {
+    mod chromium;
+    mod metrics;
+    mod pages;
+}
 mod data {
     mod capacity;
     mod colocation;
@@ -17,6 +22,7 @@ mod root {
     mod namespace;
     mod network;
     mod resources;
+    mod systemd;
     mod users;
 }
 mod serving;

@@ -3,6 +3,7 @@
 mod daemon;
 mod forecast;
 mod frontend;
+mod site;
 mod stub;
 
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ pub use daemon::Daemon;
 pub use forecast::{earlier_run, forecast, training};
 pub use frontend::{ANY_PORT, Frontend, emulated};
 use hotberth::sandbox::{Options, Sandbox};
+pub use site::{HOSTILE, LISTEN, Site};
 pub use stub::Stub;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_hotberth");

@@ -1,5 +1,6 @@
 //! The HTTP API.
 
+mod about;
 mod caller;
 mod failure;
 mod gpus;
@@ -79,6 +80,8 @@ pub async fn serve(
         .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
         .route("/v1/jobs/{id}/hold", post(jobs::hold))
         .route("/v1/jobs/{id}/release", post(jobs::release))
+        .route("/v1/daemon", get(about::daemon))
+        .route("/v1/cluster", get(about::cluster))
         .route("/v1/node", get(gpus::node))
         .route("/v1/drain", post(gpus::drain))
         .route("/v1/resume", post(gpus::resume))

@@ -119,20 +119,8 @@ fn request(
     let gpus = submission.gpus.unwrap_or(1);
     let usual =
         config.tenants.iter().find(|listed| listed.name == tenant).map(|listed| listed.interrupt);
-    let program_name = || {
-        submission
-            .command
-            .first()
-            .and_then(|program| program.as_path().file_name())
-            .unwrap_or_default()
-    };
     Ok(Request {
-        name: submission.name.clone().unwrap_or_else(|| {
-            one_line(
-                program_name().to_string_lossy().split(' ').next().unwrap_or_default(),
-                NAME_CHARS,
-            )
-        }),
+        name: submission.name.clone().unwrap_or_else(|| program_name(&submission.command)),
         user: user.into(),
         tenant: tenant.into(),
         gpus,
@@ -150,6 +138,14 @@ fn request(
         grace: submission.grace_s.unwrap_or(DEFAULT_GRACE),
         attributes: submission.attributes.clone(),
     })
+}
+
+/// Anyone may see a job's name. So this is no more than a program's, even if a whole command line or
+/// a variable's assignment was given in its place.
+fn program_name(command: &[OsText]) -> String {
+    let program = command.first().map(|it| it.as_os_str().to_string_lossy()).unwrap_or_default();
+    let word = program.split(|c: char| c.is_whitespace() || c == '=').next().unwrap_or_default();
+    one_line(word.rsplit('/').next().unwrap_or_default(), NAME_CHARS)
 }
 
 fn program(submission: Submission) -> Result<Program, String> {

@@ -22,6 +22,7 @@ impl Scheduler {
     }
 
     fn follow_effect(&mut self, effect: Effect) {
+        self.metrics.note_effect(&effect);
         match effect {
             Effect::Stop { job, .. } | Effect::Kill(job) if self.call_off_launch(job) => {
                 self.take_back(job, None);
@@ -115,6 +116,8 @@ impl Scheduler {
             })
         };
         let (port, boot_id) = (ports::pick(given_out), self.boot_id.clone());
+        let queued = self.jobs.get(&job.id).map(|record| record.queued_at(run.start_s));
+        queued.into_iter().for_each(|queued| self.metrics.note_start(run.start_s - queued));
         let Some(record) = self.record(job.id) else { return };
         let progress = &mut record.progress;
         progress.runs.push(run);

@@ -8,6 +8,7 @@ mod launch;
 mod lending;
 mod news;
 mod office;
+mod overview;
 mod parking;
 mod pinning;
 mod policies;
@@ -24,6 +25,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 pub use lending::{Asset, Offer, Offers, Pressure, Ticket};
 pub use office::Seating;
+pub use overview::{Glance, Overview};
 pub use policies::Cause;
 pub use recovery::Parts;
 pub use requests::{Batch, SubmitError};
@@ -32,6 +34,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
 use super::config::Config;
+use super::metrics::Metrics;
 use super::record::Record;
 use super::state_dir::StateDir;
 use super::store::{Changes, Store, Weighing};
@@ -143,6 +146,7 @@ pub struct Scheduler {
     history: VecDeque<Change>,
     shadow: Option<shadowing::Shadowing>,
     journal: Option<Journal>,
+    metrics: Metrics,
     /// The jobs that wait for each to complete.
     followers: BTreeMap<JobId, Vec<JobId>>,
     /// By UUID, or [`parking::NODE`].
@@ -213,12 +217,18 @@ impl Scheduler {
     }
 
     fn settle(&mut self) {
+        let (calls, mut took) = (self.metrics.policy_calls(), Duration::ZERO);
         if !self.stopped {
             self.review_lending();
+            let started = Instant::now();
             self.engine.schedule();
+            took = started.elapsed();
             self.review_lending();
         }
         self.follow_effects();
+        if self.metrics.policy_calls() > calls {
+            self.metrics.note_decision(took);
+        }
         self.review_pins();
         let (saved, now) = (self.save().is_ok(), self.engine.now());
         self.deeds.extend(

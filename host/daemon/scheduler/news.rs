@@ -143,6 +143,7 @@ impl Scheduler {
             self.amend_profile(job, |profile| profile.stop_cost = Some(cost));
         }
         self.record(job).into_iter().for_each(|record| record.progress.frozen = frozen);
+        self.metrics.note_preemption();
         self.engine.paused(job, Pause { preempted: true, frozen });
     }
 

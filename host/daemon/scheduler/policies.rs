@@ -87,6 +87,7 @@ impl Scheduler {
     }
 
     fn chronicle(&mut self, change: Change) {
+        self.metrics.note_change(&change);
         if self.history.len() >= CHANGES_KEPT {
             self.history.pop_front();
         }

@@ -136,6 +136,7 @@ impl Scheduler {
             cores: cores::own(),
             pinned: BTreeSet::new(),
             boot_id: crate::node::boot_id(),
+            metrics: Default::default(),
             stopped: false,
         };
         scheduler.office(World::Job).refusal = refusal;

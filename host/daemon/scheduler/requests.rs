@@ -68,6 +68,7 @@ impl Scheduler {
                 id,
                 Record { id, owner: account.uid, submitted, request: request.clone(), progress },
             );
+            self.metrics.note_submission();
             self.enlist_follower(id);
             if !is_parked {
                 self.engine.submit(id, request.clone())?;
@@ -129,31 +130,28 @@ impl Scheduler {
     }
 
     fn view(&self, record: &Record) -> api::Job {
-        let mut view = record.view(self.engine.now());
-        match view.state {
-            State::Waiting => {
-                let parked = self.parking_reason(record.id, &record.progress);
-                let reasons = [
-                    parked.as_deref(),
-                    self.engine.waiting_reason(record.id),
-                    view.reason.as_deref(),
-                ];
-                view.reason = Some(reasons.into_iter().flatten().collect::<Vec<_>>().join("; "))
-                    .filter(|reason| !reason.is_empty());
-            }
-            State::Running
-                if !self.lines.contains_key(&record.id) && self.unsaved.failure.is_some() =>
-            {
-                view.reason = self
-                    .unsaved
-                    .failure
-                    .as_ref()
-                    .map(|failure| format!("its launch waits: {failure}"));
-            }
-            _ => {}
+        api::Job {
+            reason: self.reason(record),
+            devices: record.open_run().map(|_| self.gpus_of(record)).unwrap_or_default(),
+            ..record.view(self.engine.now())
         }
-        view.devices = record.open_run().map(|_| self.gpus_of(record)).unwrap_or_default();
-        view
+    }
+
+    pub(super) fn reason(&self, record: &Record) -> Option<String> {
+        match (record.state(), &self.unsaved.failure) {
+            (State::Waiting, _) => {
+                let (parked, own) =
+                    (self.parking_reason(record.id, &record.progress), record.reason());
+                let reasons =
+                    [parked.as_deref(), self.engine.waiting_reason(record.id), own.as_deref()];
+                Some(reasons.into_iter().flatten().collect::<Vec<_>>().join("; "))
+                    .filter(|reason| !reason.is_empty())
+            }
+            (State::Running, Some(failure)) if !self.lines.contains_key(&record.id) => {
+                Some(format!("its launch waits: {failure}"))
+            }
+            _ => record.reason(),
+        }
     }
 
     /// What it takes to have the active policy explain itself elsewhere.

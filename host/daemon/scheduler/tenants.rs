@@ -1,6 +1,6 @@
 //! Tenants: following the configuration, and saying what each has had.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::Scheduler;
@@ -36,22 +36,23 @@ impl Scheduler {
     pub fn shares(&self, window: Span) -> Vec<Share> {
         let (now, cluster) = (self.engine.now(), self.engine.cluster());
         let ledger = &self.engine.records().ledger;
+        let mut demands = BTreeMap::<&str, (u64, u64)>::new();
+        for job in cluster.jobs.values() {
+            let (held, awaited) = demands.entry(&job.request.tenant).or_default();
+            let holds = matches!(job.status.phase, Phase::Running | Phase::Stopping);
+            *(if holds { held } else { awaited }) += u64::from(job.request.gpus);
+        }
         let share = |tenant: &Arc<Tenant>| {
             let usage =
                 ledger.tenant_usage(now, &tenant.name, Time(now.0.saturating_sub(window.0)))?;
-            let gpus = |phases: [Phase; 2]| {
-                let own = cluster.jobs.values().filter(|job| job.request.tenant == tenant.name);
-                own.filter(|job| phases.contains(&job.status.phase))
-                    .map(|job| u64::from(job.request.gpus))
-                    .sum()
-            };
+            let (held_gpus, waiting_gpus) = demands.get(&*tenant.name).copied().unwrap_or_default();
             (tenant.weight > 0.0 || usage.deserved > 0.0).then(|| Share {
                 tenant: tenant.name.clone(),
                 weight: tenant.weight,
                 quota_gpus: ledger.quota(&tenant.name),
                 max_gpus: tenant.max_gpus,
-                held_gpus: gpus([Phase::Running, Phase::Stopping]),
-                waiting_gpus: gpus([Phase::Waiting, Phase::Reserved]),
+                held_gpus,
+                waiting_gpus,
                 received_gpu_s: usage.received,
                 deserved_gpu_s: usage.deserved,
                 quota_gpu_s: usage.entitled,

@@ -14,7 +14,7 @@ use crate::sim::table::{Column, Row, Table, normalise};
 use crate::text::{closest, suggest};
 
 pub const REQUIRED: [&str; 4] = ["job_id", "submit_s", "duration_s", "gpus"];
-const OPTIONAL: [&str; 18] = [
+const OPTIONAL: [&str; 19] = [
     "tenant",
     "user",
     "name",
@@ -22,6 +22,7 @@ const OPTIONAL: [&str; 18] = [
     "gpu_memory_mib",
     "gpu_model",
     "urgent",
+    "share",
     "estimate_s",
     "interrupt",
     "category",
@@ -192,6 +193,7 @@ impl Details {
             memory,
             model,
             urgent,
+            share,
             estimate,
             interrupt,
             _category,
@@ -239,7 +241,7 @@ impl Details {
             estimate: row.seconds(estimate)?,
             time_limit: row.seconds(limit)?,
             urgent: row.flag(urgent)?.unwrap_or(false),
-            share: truth.gpu_percent.is_some(),
+            share: row.flag(share)?.unwrap_or(truth.gpu_percent.is_some()),
             attributes,
             ..Request::default()
         };

@@ -1,0 +1,132 @@
+//! Whether what the configuration names is there, and may be used.
+
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::{AccessFlags, Group, User, access, geteuid};
+
+use super::Findings;
+use crate::daemon::config::Config;
+use crate::daemon::{DEFAULT_POLICY, dashboard};
+use crate::model::Mib;
+use crate::paths::{self, check_trusted};
+use crate::sandbox::{self, Sandbox, Setting, Source};
+
+/// Logs have no size limit, and a full disk stops all launches.
+const LITTLE_SPACE: Mib = Mib(1 << 10);
+
+pub fn examine(config: &Config, is_running: bool, findings: &mut Findings) {
+    let file = config.file.as_ref().map(|file| format!("{} is valid", file.path.display()));
+    findings.ok("configuration", file.unwrap_or("there is no file, so the defaults hold".into()));
+    for name in unknown_accounts(config) {
+        findings.warning(
+            "configuration",
+            format!("`{name}` is not known here; correct it, and write a group as `@group`"),
+        );
+    }
+    findings.judge("policies", policies(config));
+    match config.state_dir.clone().map_or_else(paths::state_dir, Ok) {
+        Ok(path) => state_dir(&path, findings),
+        Err(error) => findings.problem("state", format!("{error:#}")),
+    }
+    if !is_running {
+        findings.judge("socket", socket(config));
+        if let Some(address) = config.listen {
+            let free = dashboard::listen(address, config.public);
+            findings.judge("dashboard", free.map(|_| format!("{} is free", address.url())));
+        }
+        serving_address(config.serve, findings);
+    }
+}
+
+fn unknown_accounts(config: &Config) -> impl Iterator<Item = &String> {
+    let members = config.tenants.iter().flat_map(|tenant| tenant.members.iter().flatten());
+    let is_known = |name: &str| match name.strip_prefix('@') {
+        Some(group) => Group::from_name(group).is_ok_and(|found| found.is_some()),
+        None if name == "*" || name.parse::<u32>().is_ok() => true,
+        None => User::from_name(name).is_ok_and(|found| found.is_some()),
+    };
+    config.admins.iter().chain(&config.urgent_users).chain(members).filter(move |it| !is_known(it))
+}
+
+fn policies(config: &Config) -> Result<String> {
+    let mut files = Vec::new();
+    if let Some(directory) = &config.policy_dir {
+        check_trusted(directory).context("cannot use the policy directory")?;
+        let entries = std::fs::read_dir(directory)
+            .with_context(|| format!("cannot list the policy directory {}", directory.display()))?;
+        files.extend(entries.flatten().map(|entry| entry.path()));
+        files.retain(|file| file.extension().is_some_and(|extension| extension == "wasm"));
+        files.iter().try_for_each(|file| check_trusted(file))?;
+    }
+    let sandbox =
+        Sandbox::new(&sandbox::Options { cache_dir: paths::code_cache(), backstop: None })?;
+    let name = config.policy.as_deref().unwrap_or(DEFAULT_POLICY);
+    let load = || {
+        let component = sandbox.compile(Source::find(name, &files)?.read()?)?;
+        component.configure(&Setting::from_table(&config.parameters))
+    };
+    load().with_context(|| format!("cannot use policy `{name}`"))?;
+    Ok(format!("`{name}`, the one to begin with, loads"))
+}
+
+fn state_dir(path: &Path, findings: &mut Findings) {
+    let shown = path.display();
+    let free = || {
+        let existing = writable(path, "state_dir")?;
+        if path.exists() {
+            check_trusted(path)?;
+        }
+        let disk = nix::sys::statvfs::statvfs(&existing)?;
+        anyhow::Ok((existing, Mib::from_bytes(disk.blocks_available() * disk.fragment_size())))
+    };
+    let (existing, free) = match free() {
+        Ok(found) => found,
+        Err(error) => return findings.problem("state", format!("{error:#}")),
+    };
+    match free < LITTLE_SPACE {
+        true => findings.warning(
+            "state",
+            format!("{shown} has only {free} free; make room, or lower `keep_jobs`"),
+        ),
+        false => {
+            findings.ok("state", format!("{shown} can be used, with {} GiB free", free.0 >> 10))
+        }
+    }
+    let is_closed = |step: &&Path| step.metadata().is_ok_and(|found| found.mode() & 0o001 == 0);
+    if let Some(closed) = existing.ancestors().find(is_closed).filter(|_| geteuid().is_root()) {
+        findings.warning(
+            "state",
+            format!(
+                "other users' jobs cannot reach their checkpoints; run `chmod o+x {}`",
+                closed.display()
+            ),
+        );
+    }
+}
+
+fn socket(config: &Config) -> Result<String> {
+    let path = config.socket.clone().map_or_else(paths::own_socket, Ok)?;
+    writable(path.parent().unwrap_or(&path), "socket")?;
+    Ok(format!("{} can be made", path.display()))
+}
+
+/// Returns the directory, or the one in which it would be made.
+fn writable(path: &Path, key: &str) -> Result<std::path::PathBuf> {
+    let path = std::env::current_dir().unwrap_or_default().join(path);
+    let existing = path.ancestors().find(|step| step.exists()).unwrap_or(&path);
+    ensure!(existing.is_dir(), "{} is not a directory; set another `{key}`", existing.display());
+    access(existing, AccessFlags::W_OK | AccessFlags::X_OK).with_context(|| {
+        format!("cannot write to {}; `chown` it, or set another `{key}`", existing.display())
+    })?;
+    Ok(existing.into())
+}
+
+fn serving_address(address: SocketAddr, findings: &mut Findings) {
+    if let Err(error) = TcpListener::bind(address) {
+        let message = format!("no service could be added on {address} ({error}); set `serve`");
+        findings.warning("serving", message);
+    }
+}

@@ -1,0 +1,182 @@
+//! What a running daemon says of itself.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::Findings;
+use crate::api::{self, Cluster, PolicyStatus};
+use crate::client::{Client, Unreachable};
+use crate::daemon::config::Config;
+use crate::model::{Span, Time};
+use crate::node::health::Health;
+use crate::text::count;
+
+const ANSWER_TIME: Duration = Duration::from_secs(10);
+/// Older ejections have presumably been dealt with.
+const RECENT: Span = Span::DAY;
+
+pub struct Running {
+    pub about: api::Daemon,
+    cluster: Cluster,
+    policy: PolicyStatus,
+}
+
+impl Running {
+    pub fn is_own(&self) -> bool {
+        self.about.uid == nix::unistd::geteuid().as_raw()
+    }
+
+    /// What its command line may have said, as far as that shows.
+    pub fn add_flags_to(&self, config: &mut Config) {
+        let gpus = &self.cluster.gpus;
+        config.state_dir = Some(self.about.state_dir.as_path().into());
+        config.virtual_gpus = gpus.iter().all(|gpu| gpu.is_virtual).then_some(gpus.len() as u32);
+    }
+}
+
+pub fn ask(socket: PathBuf) -> Result<Running> {
+    let ask = move || {
+        let client = Client::new(&socket)?;
+        Ok(Running {
+            about: client.get("/v1/daemon")?,
+            cluster: client.get("/v1/cluster")?,
+            policy: client.get("/v1/policy")?,
+        })
+    };
+    let (answer, answered) = std::sync::mpsc::channel();
+    std::thread::spawn(move || _ = answer.send(ask()));
+    let silent = "it does not answer; read its log and restart it, which running jobs survive";
+    answered.recv_timeout(ANSWER_TIME).ok().context(silent)?
+}
+
+pub fn examine(running: Result<Running>, findings: &mut Findings) {
+    let Running { about, cluster, policy } = match running {
+        Ok(running) => running,
+        // Checking a machine before the first start is no failure.
+        Err(error) if matches!(error.downcast_ref(), Some(Unreachable::Absent(_))) => {
+            return findings.warning("daemon", error.to_string());
+        }
+        Err(error) => return findings.problem("daemon", format!("{error:#}")),
+    };
+    let api::Daemon { version, pid, .. } = &about;
+    match env!("CARGO_PKG_VERSION") {
+        own if own == version => findings.ok("daemon", format!("{version} runs as process {pid}")),
+        own => findings.warning(
+            "daemon",
+            format!("it is {version} and this program is {own}; restart it, which jobs survive"),
+        ),
+    }
+    about.dashboard_url.iter().for_each(|url| findings.ok("dashboard", url));
+    unit(*pid, findings);
+    gpus(&cluster.gpus, findings);
+    for status in [&policy].into_iter().chain(policy.serving.as_deref()) {
+        office(status, cluster.now_s, findings);
+    }
+}
+
+fn gpus(gpus: &[api::Gpu], findings: &mut Findings) {
+    let ready = gpus.iter().filter(|gpu| gpu.health == Health::Ready).count();
+    let kind = if gpus.iter().any(|gpu| gpu.is_virtual) { "virtual GPU" } else { "GPU" };
+    if ready > 0 {
+        findings.ok("GPUs", format!("{ready} of {} in good health", count(gpus.len(), kind)));
+    }
+    for api::Gpu { index, health, .. } in gpus {
+        match health {
+            Health::Ready => {}
+            Health::Lost { .. } => findings.problem(
+                "GPUs",
+                format!("GPU {index} is {health}; check `nvidia-smi` and `dmesg`"),
+            ),
+            _ => findings.warning(
+                "GPUs",
+                format!("GPU {index} is {health}; wait, or run `hotberth gpus --ignore {index}`"),
+            ),
+        }
+    }
+}
+
+fn office(status: &PolicyStatus, now: Time, findings: &mut Findings) {
+    let (name, world) = (&status.active.identity.name, status.world);
+    match status.active.source.as_str() {
+        "native" => findings.problem(
+            "policy",
+            format!("only the built-in fallback is left as {world} policy; choose one with `hotberth policy use`"),
+        ),
+        _ => findings.ok("policy", format!("`{name}` is the {world} policy")),
+    }
+    if let Some(ejection) = status.ejections.first().filter(|it| now - it.at < RECENT) {
+        let (name, ago, fault) = (&ejection.name, now - ejection.at, &ejection.fault);
+        let message =
+            format!("`{name}` was ejected {ago} ago: {fault}\nsee `hotberth policy status`");
+        findings.warning("policy", message);
+    }
+    if let Some(refusal) = &status.refusal {
+        findings.warning("policy", format!("the last swap was refused: {refusal}"));
+    }
+}
+
+/// Under systemd's default, a restart of the daemon would kill every job.
+fn unit(pid: u32, findings: &mut Findings) {
+    let cgroups = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+    let Some((manager, unit)) = service_in(&cgroups) else { return };
+    let properties = "--property=MainPID,KillMode,Delegate";
+    let shown = Command::new("systemctl").args([manager, "show", properties, "--", unit]).output();
+    let shown = String::from_utf8(shown.map(|it| it.stdout).unwrap_or_default());
+    judge_unit(unit, pid, &shown.unwrap_or_default(), findings);
+}
+
+fn service_in(cgroups: &str) -> Option<(&'static str, &str)> {
+    let mut steps = cgroups.lines().last()?.rsplit('/').filter(|step| step.ends_with(".service"));
+    let unit = steps.next()?;
+    Some((if steps.next().is_some() { "--user" } else { "--system" }, unit))
+}
+
+fn judge_unit(unit: &str, pid: u32, properties: &str, findings: &mut Findings) {
+    let has = |property: &str| properties.lines().any(|line| line == property);
+    // Otherwise it was only started from a shell that some service provides.
+    if !has(&format!("MainPID={pid}")) {
+        return;
+    }
+    let way_out = |setting| format!("set `{setting}` with `systemctl edit {unit}`");
+    match has("KillMode=process") {
+        true => findings.ok("systemd", format!("jobs survive a restart of {unit}")),
+        false => findings.problem(
+            "systemd",
+            format!("a restart would kill every job; {}", way_out("KillMode=process")),
+        ),
+    }
+    if !has("Delegate=yes") {
+        let message =
+            format!("jobs' cgroups are not the daemon's own; {}", way_out("Delegate=yes"));
+        findings.warning("systemd", message);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Verdict;
+    use super::*;
+
+    #[test]
+    fn the_innermost_service_is_the_unit() {
+        let user = "0::/user.slice/user-7.slice/user@7.service/app.slice/h.service\n";
+        assert_eq!(service_in(user), Some(("--user", "h.service")));
+        assert_eq!(service_in("0::/system.slice/h.service/main"), Some(("--system", "h.service")));
+        assert_eq!(service_in("0::/user.slice/user-7.slice/session-1.scope"), None);
+    }
+
+    #[test]
+    fn a_unit_that_would_kill_jobs_is_a_problem() {
+        let counts = |properties| {
+            let mut findings = Findings::default();
+            judge_unit("h.service", 7, properties, &mut findings);
+            [Verdict::Ok, Verdict::Warning, Verdict::Problem].map(|verdict| findings.count(verdict))
+        };
+        assert_eq!(counts("MainPID=7\nKillMode=process\nDelegate=yes\n"), [1, 0, 0]);
+        assert_eq!(counts("MainPID=7\nKillMode=control-group\nDelegate=no\n"), [0, 1, 1]);
+        assert_eq!(counts("MainPID=70\nKillMode=control-group\nDelegate=no\n"), [0, 0, 0]);
+    }
+}

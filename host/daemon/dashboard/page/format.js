@@ -1,0 +1,56 @@
+// Figures and names as people read them.
+
+const UNITS = [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]];
+const COLOURS = 8;
+
+/** The two largest units, as on the command line. */
+export function span(seconds) {
+  const whole = Math.max(0, Math.floor(seconds));
+  const first = UNITS.findIndex(([, size]) => size <= Math.max(whole, 1));
+  const [[unit, size], [nextUnit, nextSize] = ["", 1]] = UNITS.slice(first);
+  const rest = Math.floor((whole % size) / nextSize);
+  return `${Math.floor(whole / size)}${unit}${rest ? ` ${rest}${nextUnit}` : ""}`;
+}
+
+export function clock(seconds, timeStyle = "medium") {
+  return new Date(seconds * 1000).toLocaleTimeString([], { timeStyle, hourCycle: "h23" });
+}
+
+export function number(value, digits = 0) {
+  return value.toLocaleString("en", { maximumFractionDigits: digits });
+}
+
+export function count(value, noun) {
+  return `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+}
+
+/** Such as "0–3, 6". */
+export function indices(all) {
+  const starts = all.filter((index) => !all.includes(index - 1)).sort((a, b) => a - b);
+  const end = (index) => (all.includes(index + 1) ? end(index + 1) : index);
+  return starts.map((start) => (end(start) === start ? start : `${start}–${end(start)}`)).join(", ");
+}
+
+/** The class of a tenant's colour, which is the same all over the page. */
+export function colour(view, tenant) {
+  const position = view.tenants.findIndex((share) => share.tenant === tenant);
+  return position < 0 ? "other" : `c${position % COLOURS}`;
+}
+
+/** What a change of policy was, to follow the policy's name. */
+export function deed({ kind, by, world, successor }) {
+  const words = {
+    started: "took office as the daemon started",
+    used: "was swapped in",
+    rolled_back: "was rolled back to",
+    reloaded: "was reloaded from its file",
+    promoted: "was promoted",
+    shadowed: "became the shadow",
+    unshadowed: "stopped shadowing",
+    refused: "A swap was refused",
+    ejected: `was ejected, and ${successor} took over`,
+  };
+  const said = kind === "started" && world === "serving" ? "took office" : (words[kind] ?? kind);
+  const who = by ? (kind === "refused" ? ` to ${by}` : ` by ${by}`) : "";
+  return `${said}${world === "serving" ? " for serving" : ""}${who}`;
+}

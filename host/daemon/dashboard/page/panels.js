@@ -1,0 +1,124 @@
+// Everything but the jobs and the timeline. Each export fills the element that has its name.
+
+import { element, foreign } from "./dom.js";
+import { colour, count, deed, number, span } from "./format.js";
+
+const CHANGES_LISTED = 5;
+const HASH_CHARS = 12;
+/** For how long an ejection is an alert, unless the policy is changed again. */
+const EJECTION_ALERT_S = 86400;
+const OUT_OF_SERVICE = ["lost", "foreign", "quarantined", "drained"];
+
+export function identity(view) {
+  const isVirtual = view.gpus.some((gpu) => gpu.virtual);
+  return [foreign(view.node), isVirtual && element("span.tag", "virtual GPUs")];
+}
+
+export function version(view) {
+  return `hotberth ${view.version}`;
+}
+
+export function alerts({ database_writable, gpus, policies, now_s }) {
+  const latest = policies.changes.find(({ kind }) => !["refused", "shadowed", "unshadowed"].includes(kind));
+  const lost = gpus.filter((gpu) => gpu.state === "lost").length;
+  const messages = [
+    !database_writable && "The database cannot be written, so no job starts. Check the state directory’s disk.",
+    lost > 0 && `The driver has lost ${count(lost, "GPU")}. Check nvidia-smi.`,
+    latest?.kind === "ejected" && now_s - latest.at_s < EJECTION_ALERT_S && [
+      foreign(latest.policy), ` ${deed(latest)} ${span(now_s - latest.at_s)} ago: `, foreign(latest.reason),
+    ],
+    policies.active.native && "Only the built-in fallback is left. Choose a policy with hotberth policy use.",
+  ];
+  return messages.filter(Boolean).map((message) => element("p.alert", message));
+}
+
+export function totals({ gpus, totals, policies: { active, shadow }, now_s }) {
+  const tile = (label, figure, note) =>
+    element(".tile", element("h2", label), element("p.figure", figure), element("p.faint", note));
+  const inUse = gpus.filter((gpu) => gpu.jobs.length > 0 || gpu.state === "serving").length;
+  const out = gpus.filter((gpu) => OUT_OF_SERVICE.includes(gpu.state)).length;
+  const free = gpus.filter((gpu) => gpu.state === "free").length;
+  const measured = gpus.filter((gpu) => gpu.percent !== null);
+  const mean = measured.reduce((sum, gpu) => sum + gpu.percent, 0) / measured.length;
+  return [
+    tile("GPUs in use", [inUse, element("small", ` of ${gpus.length}`)],
+      `${free} free${out ? `, ${out} out of service` : ""}`),
+    tile("Running", number(totals.running),
+      measured.length ? `GPUs are ${number(mean)}% busy` : "utilisation is not measured"),
+    tile("Waiting", number(totals.waiting), totals.waiting
+      ? [`for ${count(totals.waiting_gpus, "GPU")}`, totals.longest_wait_s !== null && `, longest ${span(totals.longest_wait_s)}`]
+      : "the queue is empty"),
+    tile("Policy", foreign(active.name), [
+      `for ${span(now_s - active.since_s)}`, shadow && !shadow.ended && [", shadowed by ", foreign(shadow.name)],
+    ]),
+  ];
+}
+
+export function gpus(view) {
+  const gib = (mib) => number(mib / 1024, mib < 10240 ? 1 : 0);
+  const meter = (label, fraction, text) =>
+    element(".meter", element("span.faint", label), element(".track", { style: { part: fraction } }), element("span", text));
+  const job = ({ id, name, tenant, user }) =>
+    element("p.holder", { title: `job ${id}: ${name}, of ${user}` },
+      element(`i.key.${colour(view, tenant)}`), element("span.faint", `${id} `), foreign(name));
+  return view.gpus.map((gpu) => element(`.gpu.${gpu.state}`,
+    element("header", element("h3", `GPU ${gpu.index}`), element("span.state", gpu.state)),
+    element("p.model.faint", { title: gpu.model }, gpu.model),
+    gpu.percent !== null && meter("use", gpu.percent / 100, `${gpu.percent}%`),
+    gpu.used_mib !== null && gpu.memory_mib > 0 &&
+      meter("mem", gpu.used_mib / gpu.memory_mib, `${gib(gpu.used_mib)}/${gib(gpu.memory_mib)} G`),
+    gpu.jobs.map(job),
+    gpu.trouble && element("p.trouble", foreign(gpu.trouble))));
+}
+
+export function policy({ policies: { active, shadow, serving, changes }, now_s }) {
+  const office = (role, it) => it && element(`.office.${role}`,
+    element("header", element("h3", foreign(it.name)), element("span.tag", it.ended ? `${role}, ended` : role)),
+    element("p.faint", foreign(it.version), it.hash && [" · ", element("code", { title: it.hash }, it.hash.slice(0, HASH_CHARS))],
+      ` · since ${span(now_s - it.since_s)} ago`, it.previous && [" · falls back on ", foreign(it.previous)]),
+    it.parameters.length > 0 && element("p.parameters", it.parameters.map((text) => element("code", foreign(text)))),
+    it.ended && element("p.trouble", foreign(it.ended)));
+  const change = (it) => element(`li.${it.kind}`,
+    element("span.faint", `${span(now_s - it.at_s)} ago`),
+    element("span", it.policy && [element("b", foreign(it.policy)), " "], deed(it),
+      it.reason && element("p.faint", foreign(it.reason))));
+  return [
+    office("active", active), office("shadow", shadow), office("serving", serving),
+    element("ol.changes", changes.slice(0, CHANGES_LISTED).map(change)),
+  ];
+}
+
+export function tenants(view) {
+  if (view.tenants.length === 0) return element("p.faint", "None is configured, and no job has been submitted.");
+  const ofAll = (gpus) => gpus / Math.max(view.gpus.length, 1);
+  const tenant = (it) => element(`.tenant.${colour(view, it.tenant)}`,
+    element("header",
+      element("h3", element("i.key"), foreign(it.tenant)),
+      element("span", `holds ${it.held_gpus}`, element("span.faint", ` · quota ${number(it.quota_gpus, 1)}`))),
+    element(".track.quota", { style: { part: ofAll(it.held_gpus), quota: ofAll(it.quota_gpus) } }),
+    element("p.faint", [
+      it.waiting_gpus > 0 && `waits for ${count(it.waiting_gpus, "GPU")}`,
+      it.fairness !== null && `got ${number(it.fairness * 100)}% of its due in the last day`,
+    ].filter(Boolean).join(" · ") || "idle"));
+  return [view.tenants.map(tenant), view.other_tenants > 0 && element("p.faint", `and ${number(view.other_tenants)} more`)];
+}
+
+export function services(view) {
+  if (view.services.length === 0) return element("p.faint", "No model is served.");
+  return view.services.map((it) => {
+    const answered = it.on_time + it.late + it.dropped;
+    // Rounded down, so that 100% means all.
+    const onTime = Math.floor((it.on_time / answered) * 1000) / 10;
+    return element(".service",
+      element("header",
+        element("h3", foreign(it.name), it.emulated && element("span.tag", "emulated")),
+        element(`span.outcome.${it.ready ? "completed" : "cancelled"}`, it.ready ? "ready" : "not ready")),
+      element("p.faint", [
+        `${number(it.rate, 1)} rows/s`,
+        answered > 0 ? `${onTime}% within ${number(it.slo_ms, 1)} ms` : `target ${number(it.slo_ms, 1)} ms`,
+        count(it.replicas.length, "replica"),
+        it.queued > 0 && `${number(it.queued)} queued`,
+      ].filter(Boolean).join(" · ")),
+      it.failure && element("p.trouble", foreign(it.failure)));
+  });
+}

@@ -1,0 +1,66 @@
+// A row of runs for each GPU, the length of the queue below, and changes of policy across both.
+
+import { element, foreign } from "./dom.js";
+import { clock, colour, count, deed, number, span } from "./format.js";
+
+const TICK_STEPS_S = [120, 600, 3600, 14400];
+const MAX_TICKS = 6.5;
+/** Parts of the width, below which a label would not fit. */
+const MIN_LABELLED = 0.025;
+const TICK_MARGIN = 0.04;
+const SUCCESSIONS = ["started", "used", "rolled_back", "reloaded", "promoted", "ejected"];
+
+export function timeline(view) {
+  const { from_s: from, complete_from_s: completeFrom, rows, waiting } = view.timeline;
+  const at = (seconds) => Math.min(Math.max((seconds - from) / (view.now_s - from), 0), 1);
+  const stretch = (start, end) => ({ style: { from: at(start), to: at(end) } });
+  const row = (kind, label, content) => element(`.row.${kind}`, element("span.label", label), element(".lane", content));
+
+  const bar = (run) => {
+    const what = run.runs > 1 ? count(run.runs, "short run") : `${run.job} ${run.name}`;
+    const title = `${what}\n${clock(run.start_s)} to ${clock(run.end_s)}, ${span(run.end_s - run.start_s)}`;
+    const classes = [colour(view, run.tenant), run.half !== null && `half${run.half}`, run.runs > 1 && "several"];
+    const fits = at(run.end_s) - at(run.start_s) > MIN_LABELLED && run.half === null;
+    return element(`.bar.${classes.filter(Boolean).join(".")}`, stretch(run.start_s, run.end_s), { title }, fits && foreign(what));
+  };
+  const longest = Math.ceil(Math.max(...waiting) - 0.01);
+  const queue = waiting.map((mean) => element("i", { style: { part: mean / Math.max(longest, 1) }, title: `${number(mean, 1)} waiting` }));
+
+  const terms = termsOfOffice(view).filter(({ end }) => end > from);
+  const term = ({ name, start, end, change }) => element(".term", stretch(start, end),
+    { title: change ? `${clock(start)}: ${change.policy} ${deed(change)}` : name }, foreign(name));
+  const marks = terms.filter(({ start }) => start > from).map(({ start, change }) =>
+    element(`i.mark.${change?.kind ?? ""}`, { style: { from: at(start) } }));
+  const ticks = ticksBetween(from, view.now_s).filter((time) => Math.abs(at(time) - 0.5) < 0.5 - TICK_MARGIN);
+
+  return [
+    element(".chart",
+      row("terms", "policy", terms.map(term)),
+      rows.map((bars, gpu) => row("runs", `GPU ${gpu}`, bars.map(bar))),
+      row("queue", "waiting", [queue, longest > 0 && element("span.peak", `up to ${number(longest)}`)]),
+      row("axis", "", ticks.map((time) => element("span", { style: { from: at(time) } }, clock(time, "short")))),
+      element(".overlay", marks)),
+    rows.length < view.gpus.length && element("p.faint", `The first ${rows.length} of ${view.gpus.length} GPUs.`),
+    completeFrom !== null && element("p.faint", `Jobs that ended before ${clock(completeFrom)} are not shown.`),
+  ];
+}
+
+/** Who decided on jobs from when until when, the latest first. */
+function termsOfOffice({ policies: { active, changes }, now_s: now }) {
+  const successions = changes.filter(({ world, kind }) => world === "job" && SUCCESSIONS.includes(kind));
+  if (successions.length === 0) return [{ name: active.name, start: active.since_s, end: now }];
+  return successions.map((change, position) => ({
+    name: change.successor ?? change.policy,
+    start: change.at_s,
+    end: successions[position - 1]?.at_s ?? now,
+    change,
+  }));
+}
+
+/** Round times in the viewer's zone. */
+function ticksBetween(from, until) {
+  const step = TICK_STEPS_S.find((step) => (until - from) / step <= MAX_TICKS);
+  const zone = new Date(until * 1000).getTimezoneOffset() * 60;
+  const first = Math.ceil((from - zone) / step) * step + zone;
+  return Array.from({ length: Math.floor((until - first) / step) + 1 }, (_, tick) => first + tick * step);
+}

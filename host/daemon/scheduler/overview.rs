@@ -1,0 +1,126 @@
+//! The present, for the dashboard and the metrics. Scheduling waits while it is taken, so it copies
+//! little and leaves all sorting and formatting to its readers.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::Scheduler;
+use crate::api::{self, Change, PolicyStatus, Share, State};
+use crate::daemon::config::Config;
+use crate::daemon::metrics::Metrics;
+use crate::daemon::record::Record;
+use crate::model::{JobId, Request, Span, Time};
+use crate::sandbox::World;
+
+const CHANGES_SHOWN: usize = 100;
+
+pub struct Overview {
+    pub now: Time,
+    pub config: Arc<Config>,
+    pub node: api::Node,
+    pub gpus: Vec<api::Gpu>,
+    /// Those that have not ended, by id.
+    pub jobs: Vec<Glance>,
+    /// All other jobs have a lower sequence number.
+    pub next_sequence: u64,
+    /// Over the last day.
+    pub shares: Vec<Share>,
+    pub policy: PolicyStatus,
+    /// Newest first.
+    pub changes: Vec<Change>,
+    /// Why the database cannot be written.
+    pub storage_failure: Option<String>,
+    pub metrics: Metrics,
+}
+
+/// What may be shown of a job to someone who has not logged in.
+pub struct Glance {
+    pub id: JobId,
+    pub state: State,
+    pub request: Arc<Request>,
+    pub submitted: Time,
+    pub ended: Option<Time>,
+    /// When it came to be in its state, a stop counting as part of the run.
+    pub since: Time,
+    /// Whether it is kept from the policy, as by a hold.
+    pub is_parked: bool,
+    pub exit_code: Option<i32>,
+    pub frozen: bool,
+    pub preemptions: u32,
+    /// None once it has ended, since why a job failed may quote its command.
+    pub reason: Option<String>,
+    /// With the indices of their GPUs. One that is open lasts until now.
+    pub runs: Vec<(Range<Time>, Vec<usize>)>,
+}
+
+impl Glance {
+    pub fn of(record: &Record, now: Time, gpus: &[api::Gpu]) -> Self {
+        let progress = &record.progress;
+        let ended = progress.ending.map(|ending| ending.at);
+        let index = |uuid: &String| gpus.iter().position(|gpu| gpu.uuid == *uuid);
+        let runs = progress.runs.iter().map(|run| {
+            let gpus = run.gpu_uuids.iter().filter_map(index).collect();
+            (run.start_s..run.end_s.unwrap_or(now), gpus)
+        });
+        Self {
+            id: record.id,
+            state: record.state(),
+            request: record.request.clone(),
+            submitted: record.submitted,
+            ended,
+            since: ended
+                .or(record.open_run().map(|run| run.start_s))
+                .unwrap_or(record.queued_at(now)),
+            is_parked: record.is_parked(),
+            exit_code: progress.exit_code,
+            frozen: progress.frozen,
+            preemptions: progress.preemptions,
+            reason: None,
+            runs: runs.collect(),
+        }
+    }
+
+    /// The stretches before, between and after its runs. Some may be empty.
+    pub fn waits(&self, now: Time) -> impl Iterator<Item = Range<Time>> {
+        let starts = [self.submitted].into_iter().chain(self.runs.iter().map(|(run, _)| run.end));
+        let ends = self.runs.iter().map(|(run, _)| run.start).chain([self.ended.unwrap_or(now)]);
+        starts.zip(ends).map(|(start, end)| start..end)
+    }
+}
+
+impl Overview {
+    pub fn in_state(&self, state: State) -> impl Iterator<Item = &Glance> {
+        self.jobs.iter().filter(move |job| job.state == state)
+    }
+
+    /// Of the jobs that the policy could start.
+    pub fn longest_wait(&self) -> Option<Span> {
+        let queued = self.in_state(State::Waiting).filter(|job| !job.is_parked);
+        queued.map(|job| self.now - job.since).max()
+    }
+}
+
+impl Scheduler {
+    pub fn overview(&self) -> Result<Overview> {
+        let (now, gpus) = (self.engine.now(), self.gpus());
+        let mut jobs = Vec::with_capacity(self.jobs.len());
+        for record in self.jobs.values().filter(|record| record.progress.ending.is_none()) {
+            jobs.push(Glance { reason: self.reason(record), ..Glance::of(record, now, &gpus) });
+        }
+        Ok(Overview {
+            now,
+            config: self.config.clone(),
+            node: self.node(),
+            gpus,
+            jobs,
+            next_sequence: self.engine.records().next_sequence(),
+            shares: self.shares(Span::DAY),
+            policy: self.policy_status(World::Job)?,
+            changes: self.changes().iter().rev().take(CHANGES_SHOWN).cloned().collect(),
+            storage_failure: self.unsaved.failure.clone(),
+            metrics: self.metrics.clone(),
+        })
+    }
+}

@@ -1,0 +1,128 @@
+//! The dashboard and the comparison report, as a browser shows them.
+
+use hotberth::api::State;
+use serde_json::json;
+
+use super::chromium::Browser;
+use crate::support::{ANY_PORT, Daemon, HOSTILE, LISTEN, component, emulated};
+
+fn watch(daemon: &Daemon) -> Browser {
+    let mut browser = Browser::open(&format!("http://{}/", daemon.site().0));
+    browser.await_text("#connection", "live");
+    browser
+}
+
+fn shown_as(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+#[track_caller]
+fn assert_suits_any_screen(browser: &mut Browser) {
+    assert!(browser.brightness("light") > 200 && browser.brightness("dark") < 50);
+    assert_eq!([360, 800, 1_440].map(|width| browser.overflows_at(width)), [false; 3]);
+}
+
+#[test]
+fn a_job_appears_starts_and_finishes_and_a_swap_is_marked_without_reloading() {
+    let daemon = Daemon::with_virtual_gpus(1, LISTEN);
+    let mut browser = watch(&daemon);
+    browser.await_text("#identity", "virtual GPUs");
+    browser.await_text(".gpu .state", "free");
+
+    daemon.submit("", "gate first");
+    let id = daemon.submit("--name watched", "gate second");
+    let row = |list| format!("#{list} [data-job='{id}']");
+    browser.await_text(&row("waiting"), &daemon.job(id).reason.unwrap());
+    daemon.open_gate("first");
+    browser.await_text(&row("running"), "watched");
+    browser.await_text(".gpu.busy", "watched");
+
+    daemon.run("policy shadow sjf");
+    browser.await_text(".office.shadow", "sjf");
+    assert_eq!(browser.count(".mark.promoted"), 0);
+    daemon.run("policy promote");
+    browser.await_text(".office.active h3", "sjf");
+    browser.await_text(".mark.promoted", "");
+    daemon.open_gate("second");
+    browser.await_text(&row("ended"), "completed");
+    assert_eq!(browser.count(&row("running")), 0);
+
+    let home = format!("http://{}/", daemon.site().0);
+    assert_eq!(browser.requests.iter().filter(|&url| *url == home).count(), 1);
+    assert!(browser.requests.iter().all(|url| url.starts_with(&home)), "{:?}", browser.requests);
+    assert_eq!(browser.complaints, [json!(0); 0]);
+}
+
+#[test]
+fn names_and_the_words_of_policies_stay_text() {
+    let daemon = Daemon::with_virtual_gpus(2, &format!("{LISTEN}{ANY_PORT}"));
+    daemon.serve(&emulated("echo", ""));
+    daemon.await_state(daemon.submit_hostile("true"), State::Completed);
+    daemon.await_state(daemon.submit_hostile("gate end"), State::Running);
+    daemon.submit_hostile("true");
+    // A policy's own words, changed in its file to markup of the same length.
+    let mut policy = std::fs::read(component("faulty")).unwrap();
+    let (own, markup) = (b"the queue has a job named", "<img src=x onerror=f()>\x1b[");
+    let place = policy.windows(own.len()).position(|bytes| bytes == own).unwrap();
+    policy[place..][..own.len()].copy_from_slice(markup.as_bytes());
+    daemon.write("hostile.wasm", policy);
+    daemon.run("policy use hostile.wasm --set fault=trap");
+    daemon.submit(&format!("--name trigger --tenant {}", "w".repeat(200)), "true");
+
+    let mut browser = watch(&daemon);
+    for place in ["#running", "#waiting", "#ended", "#gpus", "#tenants"] {
+        browser.await_text(place, &shown_as(HOSTILE));
+    }
+    for place in ["#alerts", "#policy"] {
+        browser.await_text(place, &shown_as(markup));
+    }
+    browser.await_text(".mark.ejected", "");
+    browser.await_text("#services", "emulated");
+    assert_eq!(browser.count("main img"), 0);
+    assert_suits_any_screen(&mut browser);
+    assert_eq!(browser.complaints, [json!(0); 0]);
+}
+
+#[test]
+fn the_queue_can_be_paged_and_searched_and_a_lost_daemon_shows() {
+    let mut daemon = Daemon::with_virtual_gpus(1, LISTEN);
+    daemon.run("submit --hold --array 40 -- true");
+    daemon.run("submit --hold --name needle -- true");
+    let mut browser = watch(&daemon);
+    browser.evaluate("document.querySelector('[aria-label=\"Last page\"]').click()");
+    browser.await_text("#waiting .pager", "33–41");
+    browser.evaluate("document.getElementById('find').focus()");
+    browser.call("Input.insertText", json!({"text": "needle"}));
+    browser.await_that("document.querySelectorAll('#waiting [data-job]').length == 1");
+
+    let mut again = daemon.daemon_command();
+    again.args(["--listen", &daemon.site().0.to_string()]);
+    daemon.crash();
+    browser.await_text("#connection", "no answer since");
+    daemon.start_with(again);
+    browser.await_text("#connection", "live");
+    browser.await_text("#waiting", "needle");
+}
+
+#[test]
+fn the_report_is_drawn_from_one_file() {
+    let daemon = Daemon::with_virtual_gpus(2, "");
+    daemon.submit_hostile("sleep 0.2");
+    daemon.submit("--gpus 2", "sleep 0.2");
+    daemon.run("wait 1 2");
+    daemon.run("compare --live --policy fifo --policy sjf --html report.html");
+
+    let url = format!("file://{}", daemon.path("report.html").display());
+    let mut browser = Browser::open(&url);
+    for label in ["as it ran", "fifo", "sjf"] {
+        browser.await_text("tbody th", label);
+    }
+    browser.await_text(".tenants", &shown_as(HOSTILE));
+    let drawn =
+        "[...document.querySelectorAll('.run')].filter(it => it.getBBox().width > 1).length";
+    assert_eq!(browser.evaluate(drawn), 6, "two jobs in each of three timelines");
+    assert_eq!(browser.count("img, script"), 0);
+    assert_suits_any_screen(&mut browser);
+    assert_eq!(browser.requests, [url]);
+    assert_eq!(browser.complaints, [json!(0); 0]);
+}
