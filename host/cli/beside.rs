@@ -88,6 +88,6 @@ impl Flags {
             missed: report.missed,
             lacked_gpu_s: 0.0,
         };
-        Ok(Some((Demand::new(&report, day), served)))
+        Ok(Some((Demand::new(&report.holdings, day), served)))
     }
 }

@@ -34,12 +34,12 @@ pub struct Glimpse {
 pub struct Likeness {
     now: Time,
     active: Arc<Identity>,
-    cluster: Cluster,
-    records: Arc<Records>,
+    pub(super) cluster: Cluster,
+    pub(super) records: Arc<Records>,
 }
 
 pub struct Shadow {
-    present: Likeness,
+    pub(super) present: Likeness,
     tenure: Tenure,
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::engine::Engine;
 use crate::model::{Gpu, GpuId, Job, NodeId, Phase, Span, Time};
-use crate::serving::sim::{Holding, Report};
+use crate::serving::sim::Holding;
 
 /// What services hold at each time of day, from a simulation of their own.
 #[derive(Clone, Debug)]
@@ -14,9 +14,9 @@ pub struct Demand(Vec<(Span, Holding)>);
 
 impl Demand {
     /// From a run that stood for one day, and lasted `day`.
-    pub fn new(report: &Report, day: Span) -> Self {
+    pub fn new(holdings: &[(Time, Holding)], day: Span) -> Self {
         let stretch = |time: Time| Span((time.0 as f64 * Span::DAY.0 as f64 / day.0 as f64) as u64);
-        let steps = report.holdings.iter().map(|&(time, holding)| (stretch(time), holding));
+        let steps = holdings.iter().map(|&(time, holding)| (stretch(time), holding));
         Self(steps.filter(|&(time, _)| time < Span::DAY).collect())
     }
 

@@ -77,7 +77,7 @@ fn a_disagreement_is_listed_once_and_promotion_acts_on_it() {
     daemon.start();
     daemon.submit("", "gate never");
     daemon.submit("--gpus 2", "true");
-    let small = daemon.submit("--name \x1b[2J<b>", "true");
+    let small = daemon.submit("--estimate 1s", "true");
     daemon.submit("--gpus 2", "true");
     until("it has said so twice", || {
         report(&daemon).findings.disagreements.back().is_some_and(|it| it.times == 2)

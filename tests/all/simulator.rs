@@ -2,11 +2,16 @@
 
 use std::fs;
 use std::process::Command;
+use std::sync::Arc;
 
+use hotberth::model::{Interrupt, Request, Span, Time};
+use hotberth::sandbox::Source;
+use hotberth::serving::sim::Holding;
+use hotberth::sim::{Demand, Input, Layout, Life, Options, TraceJob, Truth, simulate};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{assert_contains, component, fails, hotberth, repository, succeeds};
+use crate::support::{assert_contains, component, fails, hotberth, repository, sandbox, succeeds};
 
 const ONE_GPU: &str = "[[nodes]]\nname = 'n'\ncount = 1\ngpus = 1\ncpus = 8\n";
 
@@ -202,32 +207,46 @@ fn the_example_in_the_readme_runs() {
 }
 
 #[test]
-fn a_service_takes_the_gpu_by_day_and_leaves_it_to_jobs_by_night() {
-    // A GPU's batch gathers within a window from 06:00 to 18:00.
-    let service = "[[services]]\nname = 's'\nslo_ms = 200000\nrate = 0.2\nbatch = [20]\nlatency_ms = [100]\n\
-                   cpu_batch = [20]\ncpu_latency_ms = [1000]";
-    let trace =
-        |interrupt| format!("job_id,submit_s,duration_s,gpus,interrupt\nj,0,36000,1,{interrupt}");
-    let beside = |interrupt| {
-        let simulation = Simulation::of(trace(interrupt), ONE_GPU);
-        fs::write(simulation.0.path().join("services.toml"), service).unwrap();
-        simulation
-    };
+fn services_take_what_they_need_from_the_jobs() {
+    let simulation = Simulation::of("job_id,submit_s,duration_s,gpus\nj,0,3600,1", ONE_GPU);
+    let service = "[[services]]\nname = 's'\nslo_ms = 2000\nrate = 0.01\nbatch = [20]\nlatency_ms = [100]\n\
+                   cpu_batch = [20]\ncpu_latency_ms = [500]";
+    fs::write(simulation.0.path().join("services.toml"), service).unwrap();
     let flags = "--policy fifo --services services.toml";
-    let (metrics, runs) = beside("checkpoint").run(flags);
-    let hours = |run: &String| {
-        [1, 2].map(|at| run.split(',').nth(at).unwrap().parse::<f64>().unwrap() / 3_600.0)
-    };
-    assert!(runs.iter().map(hours).all(|[start, end]| end < 9.0 || start > 15.0), "{runs:?}");
-    let services = &metrics["services"];
-    assert!((0.4..0.8).contains(&services["mean_gpus"].as_f64().unwrap()), "{services}");
-    assert!(services["lacked_gpu_s"].as_f64() < Some(1_000.0), "{services}");
-
-    let (metrics, runs) = beside("never").run(flags);
-    assert_eq!(runs.len(), 1);
-    assert!(metrics["services"]["lacked_gpu_s"].as_f64() > Some(3_600.0), "{metrics}");
+    let (metrics, _) = simulation.run(flags);
+    assert!((300.0..400.0).contains(&metrics["mean_wait_s"].as_f64().unwrap()), "{metrics}");
+    assert!(metrics["services"]["mean_cores"].as_f64() > Some(0.9), "{metrics}");
     fails(
-        &mut beside("never").command(&format!("{flags} --serving-set cores=false")),
+        &mut simulation.command(&format!("{flags} --serving-set cores=false")),
         "the services leave too little",
     );
+}
+
+#[test]
+fn each_day_services_stop_the_latest_job_or_wait_for_one_that_must_finish() {
+    let hour = |hours: u64| Time(hours * Span::HOUR.0);
+    let holdings = [(0, 0, 4), (6, 1, 0), (18, 0, 4)]
+        .map(|(at, gpus, cores)| (hour(at), Holding { gpus, cores }));
+    let options =
+        Options { services: Some(Demand::new(&holdings, Span::DAY)), ..Options::default() };
+    let mut layout = Layout::uniform(1, 2);
+    layout.nodes[0].cpus = Some(8);
+    let play = |interrupt, wishes: [(u32, u32); 2]| {
+        let jobs = wishes.map(|(gpus, cpus)| TraceJob {
+            id: String::new(),
+            submit: Time(0),
+            request: Arc::new(Request { gpus, cpus, interrupt, ..Request::default() }),
+            truth: Truth { duration: Span(20 * Span::HOUR.0), ..Truth::default() },
+        });
+        let fifo = sandbox().compile(Source::find("fifo", &[]).unwrap().read().unwrap()).unwrap();
+        let input = Input { jobs: &jobs, history: &[], layout: &layout, options: &options };
+        let schedule = simulate(input, fifo.configure(&[]).unwrap(), |_| {}).unwrap();
+        let starts = |life: &Life| {
+            life.runs.iter().map(|run| run.start.0 / Span::HOUR.0).collect::<Vec<_>>()
+        };
+        (schedule.lives.iter().map(starts).collect::<Vec<_>>(), schedule.services_lacked_gpu_s)
+    };
+    assert_eq!(play(Interrupt::Checkpoint, [(1, 0); 2]), (vec![vec![0], vec![0, 18]], 10.0));
+    assert_eq!(play(Interrupt::Never, [(1, 0); 2]), (vec![vec![0], vec![0]], 12.0 * 3_600.0));
+    assert_eq!(play(Interrupt::Checkpoint, [(0, 4); 2]), (vec![vec![0], vec![6, 20]], 0.0));
 }

@@ -51,6 +51,7 @@ fn step() -> impl Strategy<Value = Step> {
 struct Floor {
     jobs: BTreeMap<JobId, Arc<Job>>,
     told_to_stop: Vec<JobId>,
+    shadow: Option<Shadow>,
 }
 
 impl Floor {
@@ -69,6 +70,7 @@ impl Floor {
                 assert!(now - status.since >= Span::from_secs(60));
                 self.told_to_stop.push(job);
             }
+            Effect::Glimpse(mut glimpse) => self.shadow.as_mut().unwrap().see(&mut glimpse),
             _ => {}
         }
         for node in [0, 1].map(NodeId) {
@@ -110,6 +112,19 @@ impl Floor {
         rig.engine.schedule();
         rig.effects().into_iter().for_each(|effect| self.obey(rig.engine.now(), effect));
     }
+
+    fn check_shadow(&self, engine: &Engine) {
+        let known = |cluster: &Cluster, records: &Records| {
+            let usage = (1..8).map(|job| records.ledger.job_usage(engine.now(), JobId(job)));
+            let usage: Vec<_> = usage
+                .map(|it| it.map(|it| [it.received, it.deserved].map(|s| (s + 0.123).round())))
+                .collect();
+            let claims = [0, 1].map(NodeId).map(|node| cluster.occupancy.cpus(node));
+            format!("{:?} {usage:?} {claims:?} {}", cluster.snapshot(), records.next_sequence())
+        };
+        let Likeness { cluster, records, .. } = &self.shadow.as_ref().unwrap().present;
+        assert_eq!(known(cluster, records), known(&engine.cluster, &engine.records));
+    }
 }
 
 proptest! {
@@ -119,6 +134,7 @@ proptest! {
     fn nothing_is_overbooked_or_lost_whatever_is_proposed(steps in prop::collection::vec(step(), 300)) {
         let (mut rig, mut floor) = (Rig::new(CAN_ALL), Floor::default());
         rig.engine.cluster.rules.stall_after = Span::DAY;
+        floor.shadow = Shadow::begin(Arc::new(Puppet::named("shadow")), rig.engine.begin_shadow()).ok();
         for step in steps {
             match step {
                 Step::Submit(request) => _ = rig.submit(request),
@@ -129,7 +145,7 @@ proptest! {
                     rig.engine.stop_failed(job);
                     floor.told_to_stop.retain(|&other| other != job);
                 }
-                Step::Pass(seconds) => rig.pass(seconds),
+                Step::Pass(seconds) => { floor.check_shadow(&rig.engine); rig.pass(seconds) }
             }
             floor.settle(&mut rig);
         }
