@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use serde::Serialize;
 
-use crate::model::Span;
+use crate::model::{Node, Span};
 use crate::sandbox::{Sandbox, Setting, Source};
 use crate::serving::Services;
 use crate::serving::sim::{self, Shape, Trial, Workload};
@@ -14,7 +14,9 @@ use crate::sim::{Demand, Layout};
 
 /// A day with more requests is run in less time, but an hour at least.
 const REQUESTS: f64 = 4e6;
-const MAX_DEVICES: u64 = 1_000;
+/// Idle devices slow every plan, so services are offered only this many times the GPUs that their mean
+/// load needs at best, and these GPUs and cores for each stream.
+const OFFERED: (f64, u64, u64) = (6.0, 2, 16);
 
 #[derive(Args)]
 #[group(id = "beside")]
@@ -58,16 +60,19 @@ impl Flags {
         };
         let policy =
             load().with_context(|| format!("cannot use policy `{}`", self.serving_policy))?;
-        let all = |of: fn(&crate::model::Node) -> u64| {
-            layout.nodes.iter().map(of).sum::<u64>().min(MAX_DEVICES) as u32
-        };
+        let up_to =
+            |most: u64, of: fn(&Node) -> u64| most.min(layout.nodes.iter().map(of).sum()) as u32;
+        let (needed, streams) =
+            (OFFERED.0 / sim::bound_scale(&workload, 1), workload.streams() as u64);
         let day = Span::from_secs_f64(REQUESTS / workload.total_rate())
             .unwrap_or(Span::DAY)
             .clamp(Span::HOUR, Span::DAY);
         let trial = Trial {
             workload: &workload,
-            gpus: all(|node| node.gpus.len() as u64),
-            cores: all(|node| node.cpus.unwrap_or(0).into()),
+            gpus: up_to((needed as u64).saturating_add(OFFERED.1 * streams), |node| {
+                node.gpus.len() as u64
+            }),
+            cores: up_to(OFFERED.2 * streams, |node| node.cpus.unwrap_or(0).into()),
             gpu_memory: layout
                 .nodes
                 .iter()

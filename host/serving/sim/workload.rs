@@ -67,6 +67,10 @@ impl Workload {
     }
 
     /// Requests per second at the file's rates, those of later stages included.
+    pub fn streams(&self) -> usize {
+        self.flows.len()
+    }
+
     pub fn total_rate(&self) -> f64 {
         self.flows.iter().map(|flow| flow.rate).sum()
     }

@@ -92,11 +92,10 @@ impl Placer {
     /// service only if it would otherwise have none.
     fn choose<'a>(&self, plan: &Plan, service: &Service<'a>, class: DeviceClass) -> Choice<'a> {
         let all = service.devices(class);
-        let unused = |kind| {
-            all.clone()
-                .filter(|it| it.kind == kind && it.availability == Availability::Free)
-                .count()
-        };
+        let mut unused = BTreeMap::new();
+        for device in all.clone().filter(|device| device.availability == Availability::Free) {
+            *unused.entry(device.kind).or_insert(0) += 1;
+        }
         let mut open: Vec<&Device> =
             all.clone().filter(|device| plan.shares_on(device.id).is_empty()).collect();
         open.sort_by_cached_key(|device| {
@@ -106,7 +105,7 @@ impl Placer {
                 !service.is_on(device),
                 is_anothers,
                 device.availability,
-                std::cmp::Reverse(unused(device.kind)),
+                std::cmp::Reverse(unused.get(&device.kind)),
             )
         });
 
