@@ -57,7 +57,9 @@ impl Past {
         let (trace, history) = (read(&excerpt)?, read(&Excerpt::new(earlier, Time(0)..start))?);
         let layout = Layout::parse(&cluster_file(&self.cluster)?)
             .context("this machine cannot be simulated")?;
-        let (runs, coverage) = (self.runs_of(&excerpt), excerpt.coverage);
+        let virtual_gpus = self.cluster.gpus.iter().any(|gpu| gpu.is_virtual);
+        let (runs, coverage) =
+            (self.runs_of(&excerpt), Coverage { virtual_gpus, ..excerpt.coverage });
         Ok((trace, history, Recording { cluster: self.cluster, layout, runs, coverage }))
     }
 

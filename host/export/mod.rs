@@ -38,6 +38,7 @@ pub struct Coverage {
     pub until_s: Time,
     /// Those that started its jobs.
     pub policies: BTreeSet<String>,
+    pub virtual_gpus: bool,
     pub submitted_earlier: usize,
     pub unfinished: usize,
     pub cancelled: usize,
@@ -104,7 +105,11 @@ impl Coverage {
     pub fn summary(&self) -> String {
         let policies: Vec<_> = self.policies.iter().map(|name| plain(name)).collect();
         let length = self.until_s - self.from_s;
-        format!("what really happened in the last {length}, under {}", policies.join(", "))
+        let place = if self.virtual_gpus { " on virtual GPUs" } else { "" };
+        format!(
+            "what really happened{place} in the last {length}, under {}",
+            policies.join(" and ")
+        )
     }
 
     /// A sentence for each way in which the excerpt differs from what users asked for.

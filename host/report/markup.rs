@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter, Write};
 use crate::text::one_line;
 
 /// How many colours `page.css` defines.
-pub const COLOURS: usize = 8;
+pub const COLOURS: usize = 12;
 const NAME_CHARS: usize = 80;
 
 /// Text from outside, cut to a number of characters. It is safe in elements and in attributes.

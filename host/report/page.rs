@@ -78,8 +78,10 @@ impl Page<'_> {
         let command =
             Text(self.command, MESSAGE_CHARS).to_string().replace(" --", "</span> <span>--");
         let simulated = self.recorded.map_or("All figures".into(), |coverage| {
-            let label = Key(0, self.entries[0].label);
-            format!("{label} is {}. All other figures", Text(&coverage.summary(), MESSAGE_CHARS))
+            format!(
+                "The first row is {}. All other figures",
+                Text(&coverage.summary(), MESSAGE_CHARS)
+            )
         });
         writeln!(
             f,

@@ -39,7 +39,7 @@ fn the_first_row_is_what_really_happened() {
     for expected in ["as it ran", "tiresias", "The others are simulated"] {
         assert_contains(&table, expected);
     }
-    assert_contains(&daemon.read("page.html"), "what really happened");
+    assert_contains(&daemon.read("page.html"), "what really happened on virtual GPUs");
 }
 
 #[test]

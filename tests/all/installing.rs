@@ -51,6 +51,7 @@ fn doctor_says_what_to_fix() {
         ("virtual_gpus = 1\npolicy = 'fiof'", "did you mean `fifo`?"),
         ("virtual_gpus = 1\n[parameters]\nspeed = 1", "cannot use policy `fifo`"),
         ("virtual_gpus = 1\nlisten = '0.0.0.0:0'", "give --public"),
+        ("virtual_gpus = 1\ncgroup = 'state'", "unset `cgroup`"),
         ("virtual_gpus = 1\nnetwork_interface = 'absent0'", "`ip link` lists them"),
     ];
     for (config, way_out) in cases {
@@ -123,4 +124,12 @@ fn every_line_of_a_json_log_is_json() {
     assert_eq!([&submitted["level"], &submitted["job"]], ["INFO", "1"]);
     assert!(submitted["timestamp"].is_string());
     assert_contains(lines.last().unwrap()["message"].as_str().unwrap(), "another daemon");
+}
+
+#[test]
+fn a_name_cannot_forge_a_line_of_the_text_log() {
+    let tenant = r#"tenants = [{ name = "a\u001b[2J\rb\nforged", interrupt = "freeze" }]"#;
+    let log = Daemon::with_virtual_gpus(1, tenant).read("daemon.log");
+    assert_contains(&log, "b\n    forged");
+    assert!(!log.contains(['\x1b', '\r']), "{log:?}");
 }

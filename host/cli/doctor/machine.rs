@@ -5,17 +5,25 @@ use std::collections::BTreeMap;
 use super::Findings;
 use crate::daemon::config::Config;
 use crate::daemon::machine::Machine;
+use crate::node::cgroup::Cgroup;
 use crate::node::resctrl::Resctrl;
 use crate::text::count;
 
 pub fn examine(config: &Config, findings: &mut Findings) {
-    match Machine::discover(config) {
+    if let Some(path) = config.cgroup.as_ref().filter(|path| Cgroup::open(path).is_err()) {
+        let path = path.display();
+        let message = format!(
+            "{path} is no version 2 cgroup that this user may write to; delegate it, or unset `cgroup`"
+        );
+        findings.problem("machine", message);
+    }
+    match Machine::discover(&Config { cgroup: None, ..config.clone() }) {
         Ok(machine) if machine.driver.is_none() => {
             let gpus = count(machine.devices.len(), "virtual GPU");
             findings.ok("driver", format!("none is needed for {gpus}"));
         }
         Ok(machine) => driver(&machine, findings),
-        Err(error) => findings.problem("machine", format!("{error:#}")),
+        Err(error) => findings.problem("driver", format!("{error:#}")),
     }
     if let Some(path) = &config.resctrl
         && Resctrl::open(path, String::new()).is_none()

@@ -1,4 +1,4 @@
-//! `hotberth doctor`. It changes nothing, so it can run beside a daemon.
+//! `hotberth doctor`. It only looks, so it can run beside a daemon.
 
 mod configuration;
 mod daemon;

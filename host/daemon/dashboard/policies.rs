@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::listing::shown;
 use crate::api::{self, ChangeKind, PolicyStatus};
+use crate::daemon::scheduler::Overview;
 use crate::model::Time;
 use crate::sandbox::World;
 
@@ -11,6 +12,7 @@ use crate::sandbox::World;
 pub struct Policies {
     active: Office,
     shadow: Option<Office>,
+    agreement: Option<Agreement>,
     serving: Option<Office>,
     /// Newest first.
     changes: Vec<Change>,
@@ -31,6 +33,13 @@ struct Office {
     ended: Option<String>,
 }
 
+/// Between the shadow and the active policy.
+#[derive(Serialize)]
+struct Agreement {
+    decisions: u64,
+    agreed: u64,
+}
+
 #[derive(Serialize)]
 struct Change {
     at_s: Time,
@@ -44,7 +53,8 @@ struct Change {
 }
 
 impl Policies {
-    pub fn new(status: &PolicyStatus, changes: &[api::Change]) -> Self {
+    pub fn of(Overview { policy: status, notebook, changes, .. }: &Overview) -> Self {
+        let findings = notebook.as_ref().map(|notebook| notebook.open());
         let shadow = status.shadow.as_ref().map(|shadow| Office {
             ended: shadow.ended.as_deref().map(shown),
             ..Office::new(&shadow.office, shadow.since_s)
@@ -52,6 +62,7 @@ impl Policies {
         Self {
             active: Office::active(status),
             shadow,
+            agreement: findings.map(|it| Agreement { decisions: it.decisions, agreed: it.agreed }),
             serving: status.serving.as_deref().map(Office::active),
             changes: changes.iter().map(Change::of).collect(),
         }

@@ -94,7 +94,7 @@ impl<'a> View<'a> {
             tenants: busiest(&present.shares),
             other_tenants: present.shares.len().saturating_sub(TENANTS_SHOWN),
             services: &snapshot.serving.services,
-            policies: Policies::new(&present.policy, &present.changes),
+            policies: Policies::of(present),
             timeline: snapshot.timeline(selection.window),
         }
     }

@@ -11,6 +11,7 @@ use crate::api::{self, Change, PolicyStatus, Share, State};
 use crate::daemon::config::Config;
 use crate::daemon::metrics::Metrics;
 use crate::daemon::record::Record;
+use crate::daemon::shadow::Notebook;
 use crate::model::{JobId, Request, Span, Time};
 use crate::sandbox::World;
 
@@ -28,6 +29,8 @@ pub struct Overview {
     /// Over the last day.
     pub shares: Vec<Share>,
     pub policy: PolicyStatus,
+    /// The shadow's. Scheduling must not wait for its lock.
+    pub notebook: Option<Notebook>,
     /// Newest first.
     pub changes: Vec<Change>,
     /// Why the database cannot be written.
@@ -118,6 +121,7 @@ impl Scheduler {
             next_sequence: self.engine.records().next_sequence(),
             shares: self.shares(Span::DAY),
             policy: self.policy_status(World::Job)?,
+            notebook: self.shadow().map(|(_, notebook)| notebook),
             changes: self.changes().iter().rev().take(CHANGES_SHOWN).cloned().collect(),
             storage_failure: self.unsaved.failure.clone(),
             metrics: self.metrics.clone(),

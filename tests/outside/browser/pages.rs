@@ -39,6 +39,8 @@ fn a_job_appears_starts_and_finishes_and_a_swap_is_marked_without_reloading() {
 
     daemon.run("policy shadow sjf");
     browser.await_text(".office.shadow", "sjf");
+    daemon.submit("--gpus 0", "true");
+    browser.await_text(".office.shadow", "Agreed on 1 of 1 decision");
     assert_eq!(browser.count(".mark.promoted"), 0);
     daemon.run("policy promote");
     browser.await_text(".office.active h3", "sjf");

@@ -12,6 +12,11 @@ export function span(seconds) {
   return `${Math.floor(whole / size)}${unit}${rest ? ` ${rest}${nextUnit}` : ""}`;
 }
 
+/** Only the largest unit, so that a list of them is not for ever changing. */
+export function ago(view, seconds) {
+  return `${span(view.now_s - seconds).split(" ")[0]} ago`;
+}
+
 export function clock(seconds, timeStyle = "medium") {
   return new Date(seconds * 1000).toLocaleTimeString([], { timeStyle, hourCycle: "h23" });
 }
@@ -40,17 +45,16 @@ export function colour(view, tenant) {
 /** What a change of policy was, to follow the policy's name. */
 export function deed({ kind, by, world, successor }) {
   const words = {
-    started: "took office as the daemon started",
+    started: "took office",
     used: "was swapped in",
-    rolled_back: "was rolled back to",
+    rolled_back: "was brought back",
     reloaded: "was reloaded from its file",
     promoted: "was promoted",
-    shadowed: "became the shadow",
-    unshadowed: "stopped shadowing",
+    shadowed: "was made the shadow",
+    unshadowed: "was dismissed as the shadow",
     refused: "A swap was refused",
     ejected: `was ejected, and ${successor} took over`,
   };
-  const said = kind === "started" && world === "serving" ? "took office" : (words[kind] ?? kind);
   const who = by ? (kind === "refused" ? ` to ${by}` : ` by ${by}`) : "";
-  return `${said}${world === "serving" ? " for serving" : ""}${who}`;
+  return `${words[kind] ?? kind}${world === "serving" ? " for serving" : ""}${who}`;
 }

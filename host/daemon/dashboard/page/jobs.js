@@ -1,7 +1,7 @@
 // The three lists of jobs. Each export fills the element that has its name.
 
 import { element, foreign } from "./dom.js";
-import { colour, count, indices, number, span } from "./format.js";
+import { ago, colour, count, indices, number, span } from "./format.js";
 
 export function running(view) {
   return list(view, "running", "Running", ["On", "For", "Why it was started"], (job) => [
@@ -26,7 +26,7 @@ export function ended(view) {
     [
       element(`span.outcome.${job.state}`, job.state),
       job.state === "failed" && job.exit_code ? ` with code ${job.exit_code}` : "",
-      ` ${span(view.now_s - job.since_s)} ago`,
+      ` · ${ago(view, job.since_s)}`,
     ],
   ]);
 }

@@ -26,14 +26,14 @@ async function refresh() {
   clearTimeout(timer);
   request?.abort();
   const own = (request = new AbortController());
+  setTimeout(() => own.abort(), PATIENCE_MS);
   try {
-    const signal = AbortSignal.any([own.signal, AbortSignal.timeout(PATIENCE_MS)]);
     const query = new URLSearchParams({ ...chosen(), ...pages });
-    const answer = await fetch(`view.json?${query}`, { signal });
+    const answer = await fetch(`view.json?${query}`, { signal: own.signal });
     if (!answer.ok) throw new Error(await answer.text());
     latest = await answer.json();
   } catch {
-    if (own.signal.aborted) return;
+    if (request !== own) return;
     report("lost", latest ? `no answer since ${clock(latest.now_s)}` : "no answer");
     return askAgain();
   }

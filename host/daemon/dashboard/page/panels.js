@@ -1,7 +1,7 @@
 // Everything but the jobs and the timeline. Each export fills the element that has its name.
 
 import { element, foreign } from "./dom.js";
-import { colour, count, deed, number, span } from "./format.js";
+import { ago, colour, count, deed, number, span } from "./format.js";
 
 const CHANGES_LISTED = 5;
 const HASH_CHARS = 12;
@@ -18,14 +18,16 @@ export function version(view) {
   return `hotberth ${view.version}`;
 }
 
-export function alerts({ database_writable, gpus, policies, now_s }) {
+export function alerts(view) {
+  const { database_writable, gpus, policies, now_s } = view;
   const latest = policies.changes.find(({ kind }) => !["refused", "shadowed", "unshadowed"].includes(kind));
   const lost = gpus.filter((gpu) => gpu.state === "lost").length;
   const messages = [
     !database_writable && "The database cannot be written, so no job starts. Check the state directory’s disk.",
     lost > 0 && `The driver has lost ${count(lost, "GPU")}. Check nvidia-smi.`,
     latest?.kind === "ejected" && now_s - latest.at_s < EJECTION_ALERT_S && [
-      foreign(latest.policy), ` ${deed(latest)} ${span(now_s - latest.at_s)} ago: `, foreign(latest.reason),
+      element("b", "Policy ", foreign(latest.policy), ` ${deed(latest)} ${ago(view, latest.at_s)}.`),
+      " Why: ", foreign(latest.reason),
     ],
     policies.active.native && "Only the built-in fallback is left. Choose a policy with hotberth policy use.",
   ];
@@ -71,15 +73,21 @@ export function gpus(view) {
     gpu.trouble && element("p.trouble", foreign(gpu.trouble))));
 }
 
-export function policy({ policies: { active, shadow, serving, changes }, now_s }) {
+export function policy(view) {
+  const { active, shadow, serving, changes, agreement } = view.policies;
+  const verdict = agreement && (agreement.decisions > 0
+    ? `Agreed on ${number(agreement.agreed)} of ${count(agreement.decisions, "decision")}.`
+    : "There has been nothing to decide yet.");
   const office = (role, it) => it && element(`.office.${role}`,
     element("header", element("h3", foreign(it.name)), element("span.tag", it.ended ? `${role}, ended` : role)),
-    element("p.faint", foreign(it.version), it.hash && [" · ", element("code", { title: it.hash }, it.hash.slice(0, HASH_CHARS))],
-      ` · since ${span(now_s - it.since_s)} ago`, it.previous && [" · falls back on ", foreign(it.previous)]),
+    element("p.faint", foreign(it.version),
+      it.hash && [" · ", element("code", { title: it.hash }, it.hash.slice(0, HASH_CHARS))],
+      ` · began ${ago(view, it.since_s)}`, it.previous && [" · falls back on ", foreign(it.previous)]),
+    it === shadow && element("p.verdict", verdict),
     it.parameters.length > 0 && element("p.parameters", it.parameters.map((text) => element("code", foreign(text)))),
     it.ended && element("p.trouble", foreign(it.ended)));
   const change = (it) => element(`li.${it.kind}`,
-    element("span.faint", `${span(now_s - it.at_s)} ago`),
+    element("span.faint", ago(view, it.at_s)),
     element("span", it.policy && [element("b", foreign(it.policy)), " "], deed(it),
       it.reason && element("p.faint", foreign(it.reason))));
   return [

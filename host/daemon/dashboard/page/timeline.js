@@ -5,8 +5,7 @@ import { clock, colour, count, deed, number, span } from "./format.js";
 
 const TICK_STEPS_S = [120, 600, 3600, 14400];
 const MAX_TICKS = 6.5;
-/** Parts of the width, below which a label would not fit. */
-const MIN_LABELLED = 0.025;
+/** The part of the width at either end in which a time would not fit. */
 const TICK_MARGIN = 0.04;
 const SUCCESSIONS = ["started", "used", "rolled_back", "reloaded", "promoted", "ejected"];
 
@@ -20,8 +19,8 @@ export function timeline(view) {
     const what = run.runs > 1 ? count(run.runs, "short run") : `${run.job} ${run.name}`;
     const title = `${what}\n${clock(run.start_s)} to ${clock(run.end_s)}, ${span(run.end_s - run.start_s)}`;
     const classes = [colour(view, run.tenant), run.half !== null && `half${run.half}`, run.runs > 1 && "several"];
-    const fits = at(run.end_s) - at(run.start_s) > MIN_LABELLED && run.half === null;
-    return element(`.bar.${classes.filter(Boolean).join(".")}`, stretch(run.start_s, run.end_s), { title }, fits && foreign(what));
+    const kind = `.bar.${classes.filter(Boolean).join(".")}`;
+    return element(kind, stretch(run.start_s, run.end_s), { title }, run.half === null && foreign(what));
   };
   const longest = Math.ceil(Math.max(...waiting) - 0.01);
   const queue = waiting.map((mean) => element("i", { style: { part: mean / Math.max(longest, 1) }, title: `${number(mean, 1)} waiting` }));
@@ -40,6 +39,8 @@ export function timeline(view) {
       row("queue", "waiting", [queue, longest > 0 && element("span.peak", `up to ${number(longest)}`)]),
       row("axis", "", ticks.map((time) => element("span", { style: { from: at(time) } }, clock(time, "short")))),
       element(".overlay", marks)),
+    view.tenants.length > 1 && element("p.legend.faint", view.tenants.map(({ tenant }) =>
+      element("span", element(`i.key.${colour(view, tenant)}`), foreign(tenant)))),
     rows.length < view.gpus.length && element("p.faint", `The first ${rows.length} of ${view.gpus.length} GPUs.`),
     completeFrom !== null && element("p.faint", `Jobs that ended before ${clock(completeFrom)} are not shown.`),
   ];
