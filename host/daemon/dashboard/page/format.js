@@ -2,6 +2,10 @@
 
 const UNITS = [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]];
 const COLOURS = 8;
+const NO_BREAK = "\u00a0";
+
+/** The changes of policy by which an admin put another in charge. */
+export const SWAPS = ["used", "rolled_back", "reloaded", "promoted"];
 
 /** The two largest units, as on the command line. */
 export function span(seconds) {
@@ -9,12 +13,12 @@ export function span(seconds) {
   const first = UNITS.findIndex(([, size]) => size <= Math.max(whole, 1));
   const [[unit, size], [nextUnit, nextSize] = ["", 1]] = UNITS.slice(first);
   const rest = Math.floor((whole % size) / nextSize);
-  return `${Math.floor(whole / size)}${unit}${rest ? ` ${rest}${nextUnit}` : ""}`;
+  return `${Math.floor(whole / size)}${unit}${rest ? `${NO_BREAK}${rest}${nextUnit}` : ""}`;
 }
 
 /** Only the largest unit, so that a list of them is not for ever changing. */
 export function ago(view, seconds) {
-  return `${span(view.now_s - seconds).split(" ")[0]} ago`;
+  return `${span(view.now_s - seconds).split(NO_BREAK)[0]} ago`;
 }
 
 export function clock(seconds, timeStyle = "medium") {
@@ -45,7 +49,7 @@ export function colour(view, tenant) {
 /** What a change of policy was, to follow the policy's name. */
 export function deed({ kind, by, world, successor }) {
   const words = {
-    started: "took office",
+    started: "was started",
     used: "was swapped in",
     rolled_back: "was brought back",
     reloaded: "was reloaded from its file",

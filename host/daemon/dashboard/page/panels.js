@@ -1,7 +1,7 @@
 // Everything but the jobs and the timeline. Each export fills the element that has its name.
 
 import { element, foreign } from "./dom.js";
-import { ago, colour, count, deed, number, span } from "./format.js";
+import { SWAPS, ago, colour, count, deed, number, span } from "./format.js";
 
 const CHANGES_LISTED = 5;
 const HASH_CHARS = 12;
@@ -20,15 +20,16 @@ export function version(view) {
 
 export function alerts(view) {
   const { database_writable, gpus, policies, now_s } = view;
-  const latest = policies.changes.find(({ kind }) => !["refused", "shadowed", "unshadowed"].includes(kind));
+  const ejections = ["job", "serving"]
+    .map((world) => policies.changes.find((it) => it.world === world && [...SWAPS, "ejected"].includes(it.kind)))
+    .filter((latest) => latest?.kind === "ejected" && now_s - latest.at_s < EJECTION_ALERT_S);
   const lost = gpus.filter((gpu) => gpu.state === "lost").length;
   const messages = [
     !database_writable && "The database cannot be written, so no job starts. Check the state directory’s disk.",
     lost > 0 && `The driver has lost ${count(lost, "GPU")}. Check nvidia-smi.`,
-    latest?.kind === "ejected" && now_s - latest.at_s < EJECTION_ALERT_S && [
-      element("b", "Policy ", foreign(latest.policy), ` ${deed(latest)} ${ago(view, latest.at_s)}.`),
-      " Why: ", foreign(latest.reason),
-    ],
+    ...ejections.map((it) => [
+      element("b", "Policy ", foreign(it.policy), ` ${deed(it)} ${ago(view, it.at_s)}.`), " Why: ", foreign(it.reason),
+    ]),
     policies.active.native && "Only the built-in fallback is left. Choose a policy with hotberth policy use.",
   ];
   return messages.filter(Boolean).map((message) => element("p.alert", message));

@@ -1,13 +1,13 @@
 // A row of runs for each GPU, the length of the queue below, and changes of policy across both.
 
 import { element, foreign } from "./dom.js";
-import { clock, colour, count, deed, number, span } from "./format.js";
+import { SWAPS, clock, colour, count, deed, number, span } from "./format.js";
 
 const TICK_STEPS_S = [120, 600, 3600, 14400];
 const MAX_TICKS = 6.5;
 /** The part of the width at either end in which a time would not fit. */
 const TICK_MARGIN = 0.04;
-const SUCCESSIONS = ["started", "used", "rolled_back", "reloaded", "promoted", "ejected"];
+const SUCCESSIONS = [...SWAPS, "started", "ejected"];
 
 export function timeline(view) {
   const { from_s: from, complete_from_s: completeFrom, rows, waiting } = view.timeline;
