@@ -56,6 +56,8 @@ struct Bar {
     start_s: Time,
     end_s: Time,
     runs: usize,
+    /// The sum of their lengths.
+    held_s: Span,
     /// These two are the first run's.
     job: JobId,
     name: String,
@@ -101,6 +103,7 @@ fn bars(mut runs: Vec<(Range<Time>, &Glance)>, slice: Span) -> Vec<Bar> {
             start_s: during.start,
             end_s: group.iter().fold(during.end, |end, (during, _)| end.max(during.end)),
             runs: group.len(),
+            held_s: group.iter().fold(Span::ZERO, |sum, (run, _)| sum + (run.end - run.start)),
             job: first.id,
             name: shown(&first.request.name),
             tenant: group
@@ -134,6 +137,7 @@ mod tests {
         let runs = [(0, 2, &a), (3, 5, &a), (5, 40, &b), (40, 41, &a), (42, 43, &b), (60, 61, &b)];
         let runs = runs.map(|(start, end, job)| (Time(start)..Time(end), job));
         let bars = bars(runs.into(), Span(10));
+        assert_eq!(bars[0].held_s, Span(4));
         let bars = bars.iter().map(|it| (it.start_s.0, it.end_s.0, it.runs, it.tenant.as_deref()));
         assert_eq!(
             bars.collect::<Vec<_>>(),

@@ -16,13 +16,15 @@ export function timeline(view) {
   const row = (kind, label, content) => element(`.row.${kind}`, element("span.label", label), element(".lane", content));
 
   const bar = (run) => {
-    const what = run.runs > 1 ? count(run.runs, "short run") : `${run.job} ${run.name}`;
+    const what = run.runs > 1
+      ? `${count(run.runs, "short run")}, ${span(run.held_s)} in all` : `${run.job} ${run.name}`;
     const title = `${what}\n${clock(run.start_s)} to ${clock(run.end_s)}, ${span(run.end_s - run.start_s)}`;
     const classes = [colour(view, run.tenant), run.half !== null && `half${run.half}`, run.runs > 1 && "several"];
     const kind = `.bar.${classes.filter(Boolean).join(".")}`;
     return element(kind, stretch(run.start_s, run.end_s), { title }, run.half === null && foreign(what));
   };
   const longest = Math.ceil(Math.max(...waiting) - 0.01);
+  const peak = `up to ${number(longest)}, as means over ${span((view.now_s - from) / waiting.length)}`;
   const queue = waiting.map((mean) => element("i", { style: { part: mean / Math.max(longest, 1) }, title: `${number(mean, 1)} waiting` }));
 
   const terms = termsOfOffice(view).filter(({ end }) => end > from);
@@ -36,7 +38,7 @@ export function timeline(view) {
     element(".chart",
       row("terms", "policy", terms.map(term)),
       rows.map((bars, gpu) => row("runs", `GPU ${gpu}`, bars.map(bar))),
-      row("queue", "waiting", [queue, longest > 0 && element("span.peak", `up to ${number(longest)}`)]),
+      row("queue", "waiting", [queue, longest > 0 && element("span.peak", peak)]),
       row("axis", "", ticks.map((time) => element("span", { style: { from: at(time) } }, clock(time, "short")))),
       element(".overlay", marks)),
     view.tenants.length > 1 && element("p.legend.faint", view.tenants.map(({ tenant }) =>
