@@ -1,5 +1,9 @@
 //! Helpers for text that people read.
 
+use unicode_width::UnicodeWidthStr;
+
+const CELL_CHARS: usize = 300;
+
 /// One line that is safe on a terminal: control characters become spaces, and it is cut to length.
 pub fn one_line(text: &str, max_chars: usize) -> String {
     let mut line: String =
@@ -20,17 +24,32 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
 }
 
 /// Columns without borders. Each cell is made safe for a terminal.
+///
+/// A general table printer took longer over a queue of 10,000 jobs than all the rest of listing it.
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let mut table = comfy_table::Table::new();
-    table.load_style(comfy_table::presets::NOTHING).set_header(header);
-    for row in rows {
-        table.add_row(row.map(|cell| one_line(&cell, 300)));
+    let safe = |cell: String| match cell.len() > CELL_CHARS || cell.contains(char::is_control) {
+        true => one_line(&cell, CELL_CHARS),
+        false => cell,
+    };
+    let rows: Vec<_> =
+        [header.map(String::from)].into_iter().chain(rows).map(|row| row.map(safe)).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].width()).fold(1, usize::max)
+    });
+    let mut text = String::new();
+    for row in &rows {
+        for (cell, width) in row.iter().zip(widths) {
+            text.push_str(cell);
+            text.extend(std::iter::repeat_n(' ', width + 2 - cell.width()));
+        }
+        text.truncate(text.trim_end_matches(' ').len());
+        text.push('\n');
     }
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
+    text.pop();
+    text
 }
 
 /// The name that was probably meant.
@@ -62,6 +81,12 @@ mod tests {
         assert_eq!(one_line("a\x1b[2J\nb", 20), "a [2J b");
         assert_eq!(one_line("ééééé", 3), "éé…");
         assert_eq!(one_line("ééé", 3), "ééé");
+    }
+
+    #[test]
+    fn columns_line_up_whatever_the_width_of_a_character() {
+        let rows = [["訓練", "x"], ["a\tb", ""]].map(|row| row.map(String::from));
+        assert_eq!(table(["A", "B"], rows), "A     B\n訓練  x\na b");
     }
 
     #[test]

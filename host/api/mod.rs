@@ -5,6 +5,7 @@ mod serving;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 pub use policy::*;
 use serde::{Deserialize, Serialize};
@@ -97,7 +98,7 @@ impl From<Outcome> for State {
 
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+        self.serialize(f)
     }
 }
 
@@ -110,7 +111,7 @@ pub struct Job {
     pub exit_code: Option<i32>,
     pub preemptions: u32,
     #[serde(flatten)]
-    pub request: Request,
+    pub request: Arc<Request>,
     /// Why it waits, was started, or failed.
     pub reason: Option<String>,
     pub frozen: bool,
@@ -129,7 +130,7 @@ pub struct Job {
     pub ended_s: Option<Time>,
     pub ran_for_s: Span,
     pub runs: Vec<Run>,
-    pub profile: Option<Profile>,
+    pub profile: Option<Arc<Profile>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,11 +3,14 @@
 use anyhow::Result;
 use clap::Args;
 use nix::unistd::{getegid, geteuid};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 
 use super::Connection;
-use super::output::{Format, list, or_dash};
-use crate::api::{Job, Selection, State};
-use crate::model::{Profile, Span};
+use super::output::{Format, list, or_dash, say};
+use crate::api::{ArrayPlace, Selection, State};
+use crate::model::{JobId, Profile, Span};
 use crate::node::account::Account;
 use crate::text::{one_line, table};
 
@@ -53,39 +56,60 @@ pub fn run(options: &Options) -> Result<()> {
         last,
     };
     let query = serde_urlencoded::to_string(&selection)?;
-    let jobs: Vec<Job> = options.connection.client()?.get(&format!("/v1/jobs?{query}"))?;
-    let is_filtered = query.contains('&');
-    options.format.print(&jobs, |jobs| match (jobs.is_empty(), selection.includes_ended()) {
-        (true, true) if is_filtered => "No job matches.".into(),
-        (true, false) if is_filtered => "No job matches that has yet to end.".into(),
-        (true, true) => "There are no jobs. Queue one with `hotberth submit -- COMMAND`.".into(),
-        (true, false) => {
+    let answer = options.connection.client()?.get_bytes(&format!("/v1/jobs?{query}"))?;
+    let answer = std::str::from_utf8(&answer)?;
+    if options.format.json {
+        let jobs: Vec<&RawValue> = serde_json::from_str(answer)?;
+        return say(&serde_json::to_string_pretty(&jobs)?);
+    }
+    let jobs: Vec<Line> = serde_json::from_str(answer)?;
+    say(match (jobs.is_empty(), query.contains('&'), selection.includes_ended()) {
+        (false, ..) => return say(&listing(jobs)),
+        (true, true, true) => "No job matches.",
+        (true, true, false) => "No job matches that has yet to end.",
+        (true, false, true) => "There are no jobs. Queue one with `hotberth submit -- COMMAND`.",
+        (true, false, false) => {
             "No job is waiting or running. `hotberth jobs --all` lists those that have ended."
-                .into()
         }
-        (false, _) => listing(jobs),
     })
 }
 
-pub fn listing(jobs: &[Job]) -> String {
-    let rows = jobs.iter().map(|job| {
+/// What is shown of an [`api::Job`](crate::api::Job). A long queue is read several times faster so.
+#[derive(Deserialize)]
+struct Line {
+    id: JobId,
+    name: String,
+    user: String,
+    state: State,
+    gpus: u32,
+    devices: Vec<usize>,
+    ran_for_s: Span,
+    frozen: bool,
+    hold: Option<IgnoredAny>,
+    array: Option<ArrayPlace>,
+    profile: Option<Box<Profile>>,
+    reason: Option<String>,
+}
+
+fn listing(jobs: Vec<Line>) -> String {
+    let rows = jobs.into_iter().map(|job| {
         [
             job.id.to_string(),
-            one_line(&job.request.name, 30)
+            one_line(&job.name, 30)
                 + &job.array.map(|place| format!("[{}]", place.index)).unwrap_or_default(),
-            job.request.user.clone(),
-            match job {
-                Job { hold: Some(_), .. } => "on hold".into(),
-                Job { frozen: true, .. } => "frozen".into(),
-                _ => job.state.to_string(),
+            job.user,
+            match (job.hold, job.frozen) {
+                (Some(_), _) => "on hold".into(),
+                (None, true) => "frozen".into(),
+                (None, false) => job.state.to_string(),
             },
             match job.devices.is_empty() {
-                true => job.request.gpus.to_string(),
-                false => format!("{} (#{})", job.request.gpus, list(&job.devices)),
+                true => job.gpus.to_string(),
+                false => format!("{} (#{})", job.gpus, list(&job.devices)),
             },
             or_dash(Some(job.ran_for_s).filter(|&ran| ran > Span::ZERO)),
-            or_dash(job.profile.as_ref().and_then(usage)),
-            job.reason.clone().unwrap_or_default(),
+            or_dash(job.profile.as_deref().and_then(usage)),
+            job.reason.unwrap_or_default(),
         ]
     });
     table(["ID", "NAME", "USER", "STATE", "GPUS", "RAN", "USE", "REASON"], rows)

@@ -85,8 +85,12 @@ fn describe(Details { job, program }: &Details) -> String {
         .iter()
         .flat_map(|program| &program.environment)
         .map(|variable| ("environment", Some(text(variable))));
-    let mut shown =
-        fields(about.into_iter().chain(job.profile.iter().flat_map(measurements)).chain(variables));
+    let mut shown = fields(
+        about
+            .into_iter()
+            .chain(job.profile.iter().flat_map(|profile| measurements(profile)))
+            .chain(variables),
+    );
     if !job.runs.is_empty() {
         let rows = job.runs.iter().map(|run| {
             [

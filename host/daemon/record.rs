@@ -156,7 +156,7 @@ impl Record {
             state: self.state(),
             exit_code: progress.exit_code,
             preemptions: progress.preemptions,
-            request: Request::clone(&self.request),
+            request: self.request.clone(),
             reason: progress
                 .let_down_by
                 .map(|(leader, outcome)| {
@@ -175,7 +175,7 @@ impl Record {
             ended_s: progress.ending.map(|ending| ending.at),
             ran_for_s: self.ran_for(now),
             runs: progress.runs.clone(),
-            profile: progress.profile.as_deref().cloned(),
+            profile: progress.profile.clone(),
         }
     }
 }

@@ -11,7 +11,12 @@ fn packing(more: &str) -> String {
 
 #[track_caller]
 fn await_profile(daemon: &Daemon, job: u64, holds: impl Fn(&Profile) -> bool) -> Profile {
-    daemon.await_job(job, |job| job.profile.as_ref().is_some_and(&holds)).profile.unwrap()
+    daemon
+        .await_job(job, |job| job.profile.as_deref().is_some_and(&holds))
+        .profile
+        .as_deref()
+        .unwrap()
+        .clone()
 }
 
 #[test]

@@ -131,7 +131,7 @@ fn history_says_who_changed_what_and_outlives_the_daemon() {
             Ejected, Started
         ]
     );
-    let user = daemon.job(1).request.user;
+    let user = daemon.job(1).request.user.clone();
     assert!(
         changes
             .iter()
