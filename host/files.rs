@@ -23,7 +23,18 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
-    toml::from_str(text).map_err(|error| anyhow!("{}", error.to_string().trim_end()))
+    toml::from_str(text).map_err(|error| toml_error(error, text))
+}
+
+/// Shows the line and, for an unknown key or word, the one that was probably meant.
+pub fn toml_error(mut error: toml::de::Error, text: &str) -> anyhow::Error {
+    error.set_input(Some(text));
+    // Serde quotes the unknown name first, and then those that it expected.
+    let mut quoted = error.message().split('`').skip(1).step_by(2);
+    let unknown = quoted.next().filter(|_| error.message().starts_with("unknown "));
+    let meant = unknown.and_then(|unknown| crate::text::closest(unknown, quoted));
+    let hint = meant.map(|meant| format!("; did you mean `{meant}`?"));
+    anyhow!("{}{}", error.to_string().trim_end(), hint.unwrap_or_default())
 }
 
 fn expand(bytes: Vec<u8>, max_mib: u64) -> Result<Vec<u8>> {

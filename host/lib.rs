@@ -6,10 +6,13 @@
 
 #[doc(hidden)]
 pub mod api;
+mod authoring;
 #[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
 pub mod client;
+#[doc(hidden)]
+pub mod conformance;
 #[doc(hidden)]
 pub mod daemon;
 #[doc(hidden)]
@@ -26,6 +29,8 @@ mod paths;
 mod report;
 #[doc(hidden)]
 pub mod sandbox;
+#[doc(hidden)]
+pub mod scenario;
 #[doc(hidden)]
 pub mod serving;
 #[doc(hidden)]

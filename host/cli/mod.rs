@@ -1,5 +1,6 @@
 //! The command line, one file per command.
 
+mod authoring;
 mod cancel;
 mod capacity;
 mod compare;
@@ -72,7 +73,7 @@ enum Command {
     /// Serve models to inference clients
     #[command(subcommand)]
     Service(service::Command),
-    /// See and change the scheduling policy
+    /// See and change the scheduling policy, or write your own
     #[command(subcommand)]
     Policy(policy::Command),
     /// Simulate a trace of jobs under a policy

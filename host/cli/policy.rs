@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 
-use super::Connection;
 use super::output::{Format, fields, or_dash};
+use super::{Connection, authoring};
 use crate::api::{Available, Choice, Office, PolicyStatus};
 use crate::node::wall_clock;
 use crate::sandbox::{Setting, Source, World};
@@ -19,7 +19,7 @@ pub enum Command {
     List(Common),
     /// Swap a policy in while jobs run (admins only)
     Use {
-        /// A name from `policy list`, or the path of a .wasm file
+        /// A name from `policy list`, the path of a .wasm file, or a policy's directory
         policy: String,
         /// A parameter for it
         #[arg(long = "set", value_name = "KEY=VALUE")]
@@ -37,6 +37,8 @@ pub enum Command {
         #[command(flatten)]
         common: Common,
     },
+    #[command(flatten)]
+    Authoring(authoring::Command),
 }
 
 #[derive(Args)]
@@ -49,11 +51,18 @@ pub struct Common {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
+        Command::Authoring(command) => authoring::run(command),
         Command::List(Common { connection, format }) => format
             .print(&connection.client()?.get::<Vec<Available>>("/v1/policies")?, |policies| {
                 listing(policies)
             }),
         Command::Use { mut policy, settings, common: Common { connection, format } } => {
+            let listed = || connection.client()?.get::<Vec<Available>>("/v1/policies");
+            if std::path::Path::new(&policy).is_dir()
+                && listed()?.iter().all(|it| it.name != policy)
+            {
+                policy = authoring::component_in(&policy)?.unwrap_or(policy);
+            }
             if Source::is_path(&policy) {
                 policy = std::path::absolute(&policy)?
                     .to_str()

@@ -47,7 +47,7 @@ impl Cluster {
         self.jobs.get(&id).is_some_and(|job| job.status.phase == Phase::Waiting)
     }
 
-    pub(super) fn scope(&self, job: &Job) -> &Scope {
+    pub fn scope(&self, job: &Job) -> &Scope {
         &self.scopes[job.scope.0 as usize].1
     }
 

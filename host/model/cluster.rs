@@ -73,7 +73,7 @@ pub struct Scope {
     pub excluded: Vec<GpuId>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tenant {
     pub name: String,

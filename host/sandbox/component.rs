@@ -13,7 +13,8 @@ use super::limits::LOG_LINE_CHARS;
 use super::meter::Meter;
 use super::wit::base;
 use super::{
-    Description, LoadError, Setting, content_hash, instance, parameters, refusal, serving, wasi,
+    Description, LoadError, Probe, Setting, content_hash, instance, parameters, refusal, serving,
+    wasi,
 };
 use crate::engine::{Fault, FaultKind, Identity};
 use crate::text::one_line;
@@ -50,11 +51,13 @@ pub trait Plugin: Sized {
 struct Code {
     pre: InstancePre<Host>,
     backstop: Option<Duration>,
+    probe: Option<Arc<Probe>>,
 }
 
 impl Code {
     fn start<G: Plugin>(&self, policy: &str) -> Result<G, Fault> {
-        G::start(Meter::new(self.pre.engine(), policy, self.backstop), &self.pre)
+        let host = Host { policy: policy.into(), probe: self.probe.clone(), ..Host::default() };
+        G::start(Meter::new(self.pre.engine(), host, self.backstop), &self.pre)
     }
 }
 
@@ -80,10 +83,14 @@ impl Component {
             .and_then(|()| linker.instantiate_pre(component))
             .and_then(|pre| G::check_exports(&pre).map(|()| pre))
             .map_err(|error| refusal::mismatch(G::WORLD, &error))?;
-        let code = Code { pre, backstop };
+        let code = Code { pre, backstop, probe: None };
         let description = code.start::<G>("").and_then(|mut guest| guest.describe());
         let description = Arc::new(Description::check(description.map_err(LoadError::Fault)?)?);
         Ok(Self { code, world: G::WORLD, description, hash: content_hash(&bytes), bytes })
+    }
+
+    pub fn with_probe(&self, probe: Arc<Probe>) -> Self {
+        Self { code: Code { probe: Some(probe), ..self.code.clone() }, ..self.clone() }
     }
 
     /// As a job policy. Both the declared types and the policy itself must accept the settings.

@@ -20,6 +20,7 @@ pub struct Host {
     pub policy: String,
     pub growth: Growth,
     pub call: CallState,
+    pub probe: Option<Arc<super::Probe>>,
 }
 
 /// Lasts for one call.
@@ -62,6 +63,7 @@ impl Host {
         if level == Level::Error {
             call.last_error = Some(line());
         }
+        self.probe.iter().for_each(|probe| probe.note_line(line));
         if call.log_lines <= limits::LOG_LINES_SHOWN {
             let policy = self.policy.as_str();
             match level {

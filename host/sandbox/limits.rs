@@ -89,7 +89,7 @@ impl Budget {
 /// Ends the call when memory runs out, so that the reason is not lost in the guest's abort.
 #[derive(Debug, Default)]
 pub struct Growth {
-    memory_bytes: usize,
+    pub memory_bytes: usize,
     table_elements: usize,
 }
 

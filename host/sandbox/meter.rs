@@ -16,8 +16,8 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new(engine: &wasmtime::Engine, policy: &str, backstop: Option<Duration>) -> Self {
-        let mut store = Store::new(engine, Host { policy: policy.into(), ..Host::default() });
+    pub fn new(engine: &wasmtime::Engine, host: Host, backstop: Option<Duration>) -> Self {
+        let mut store = Store::new(engine, host);
         store.limiter(|host| &mut host.growth);
         store.set_max_component_handles(limits::HANDLES);
         Self { store, backstop }
@@ -43,6 +43,10 @@ impl Meter {
             store.set_epoch_deadline(backstop.div_duration_f64(TICK).ceil() as u64 + 1);
         }
         let result = store.set_fuel(budget.fuel).and_then(|()| enter(store));
+        if let Some(probe) = &store.data().probe {
+            let used = budget.fuel - store.get_fuel().unwrap_or(0);
+            probe.note_call(used, budget.fuel, store.data().growth.memory_bytes);
+        }
         // Letting go of the records spares the engine a copy of them.
         let last_error = std::mem::take(&mut store.data_mut().call).last_error;
         result.map_err(|error| self.diagnose(&error, budget, last_error))

@@ -9,7 +9,7 @@ use super::LoadError;
 use super::limits::REASON_CHARS;
 use super::wit::base::{self, Value};
 use crate::model::{Span, Time};
-use crate::text::{one_line, suggest};
+use crate::text::{closest, one_line, suggest};
 
 const NAME_CHARS: usize = 64;
 /// The multiples of a default that count as nearby, the nearest first.
@@ -131,7 +131,10 @@ impl Description {
 fn check_value(parameter: &base::Parameter, text: &str) -> Result<Value, LoadError> {
     parse(parameter, text).ok_or_else(|| {
         let (name, accepts) = (&parameter.name, accepts(parameter));
-        LoadError::Parameter(format!("parameter `{name}` must be {accepts}, not `{text}`"))
+        let meant = closest(text, parameter.choices.iter().map(String::as_str));
+        let hint = meant.map(|it| format!("; did you mean `{}`?", one_line(it, NAME_CHARS)));
+        let hint = hint.unwrap_or_default();
+        LoadError::Parameter(format!("parameter `{name}` must be {accepts}, not `{text}`{hint}"))
     })
 }
 

@@ -20,7 +20,7 @@ pub enum LoadError {
     Unknown { suggestion: String },
     #[error("cannot read the file: {0}")]
     Read(std::io::Error),
-    #[error("it is not a regular file")]
+    #[error("it is not a regular file; give the .wasm file, which `hotberth policy build` makes")]
     NotAFile,
     #[error("the file is empty")]
     Empty,
@@ -30,7 +30,9 @@ pub enum LoadError {
     NotWasm,
     #[error("the file is cut off; copy it again, or wait until it is completely written")]
     CutOff,
-    #[error("the file is a core module, not a component; wrap it with `wasm-tools component new`")]
+    #[error(
+        "the file is a core module, not a component; build it with `hotberth policy build`, or wrap it with `wasm-tools component new`"
+    )]
     CoreModule,
     #[error("the file is not a valid component: {0}")]
     Invalid(String),

@@ -14,6 +14,8 @@ use crate::engine::{Fault, FaultKind};
 /// Interfaces all of whose functions can answer with a blank.
 const HARMLESS: &[&str] =
     &["wasi:cli/", "wasi:clocks/", "wasi:random/", "wasi:io/", "wasi:filesystem/preopens"];
+/// Under a second, in case it is read as nanoseconds.
+const NOISE: u32 = 987_654_321;
 const WRITE_BYTES: u64 = 4_096;
 
 /// Stands for every WASI resource.
@@ -63,7 +65,7 @@ fn answer(
     let special = match (function, arguments) {
         ("get-random-bytes" | "get-insecure-random-bytes", &[Val::U64(length)]) => {
             store.data_mut().charge(usize::try_from(length).unwrap_or(usize::MAX))?;
-            Some(Val::List(vec![Val::U8(0); length as usize]))
+            Some(Val::List(vec![Val::U8(noise(&store) as u8); length as usize]))
         }
         ("poll", [Val::List(pollables)]) => {
             Some(Val::List((0..pollables.len() as u32).map(Val::U32).collect()))
@@ -102,11 +104,12 @@ fn release(store: &mut StoreContextMut<'_, Host>, value: &Val) -> Result<()> {
 
 /// Zero, empty, none or success.
 fn blank(store: &mut StoreContextMut<'_, Host>, kind: &Type, function: &str) -> Result<Val> {
+    let number = noise(store);
     let mut inner = |kind: Type| blank(store, &kind, function);
     Ok(match kind {
         Type::Bool => Val::Bool(false),
-        Type::U32 => Val::U32(0),
-        Type::U64 => Val::U64(0),
+        Type::U32 => Val::U32(number),
+        Type::U64 => Val::U64(number.into()),
         Type::String => Val::String(String::new()),
         Type::List(_) => Val::List(Vec::new()),
         Type::Option(_) => Val::Option(None),
@@ -121,6 +124,11 @@ fn blank(store: &mut StoreContextMut<'_, Host>, kind: &Type, function: &str) -> 
         Type::Own(_) => Val::Resource(Resource::<Closed>::new_own(0).try_into_resource_any(store)?),
         _ => return Err(unavailable(function)),
     })
+}
+
+/// What stands for every time and every random number. It is zero, except for a test's twin.
+fn noise(store: &StoreContextMut<'_, Host>) -> u32 {
+    if store.data().probe.as_ref().is_some_and(|probe| probe.is_noisy) { NOISE } else { 0 }
 }
 
 fn unavailable(function: &str) -> wasmtime::Error {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Latencies, check_target};
 use crate::files::{parse_toml, read_text};
@@ -69,48 +69,49 @@ pub struct Stage {
     pub fan_out: f64,
 }
 
-#[derive(Deserialize)]
+/// As it is written.
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct File {
+pub struct File {
     #[serde(default)]
-    services: Vec<Entry>,
+    pub services: Vec<Entry>,
     #[serde(default)]
-    prefixes: Vec<Entry>,
+    pub prefixes: Vec<Entry>,
     #[serde(default)]
-    queries: Vec<QueryEntry>,
+    pub queries: Vec<QueryEntry>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
-    name: String,
-    slo_ms: Option<f64>,
-    rate: Option<f64>,
-    batch: Option<Vec<u32>>,
-    latency_ms: Option<Vec<f64>>,
-    cpu_batch: Option<Vec<u32>>,
-    cpu_latency_ms: Option<Vec<f64>>,
-    memory_mib: Option<u64>,
-    load_s: Option<f64>,
-    prefix: Option<String>,
-    worker: Option<toml::Table>,
+pub struct Entry {
+    pub name: String,
+    pub slo_ms: Option<f64>,
+    pub rate: Option<f64>,
+    pub batch: Option<Vec<u32>>,
+    pub latency_ms: Option<Vec<f64>>,
+    pub cpu_batch: Option<Vec<u32>>,
+    pub cpu_latency_ms: Option<Vec<f64>>,
+    pub memory_mib: Option<u64>,
+    pub load_s: Option<f64>,
+    pub prefix: Option<String>,
+    pub worker: Option<toml::Table>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct QueryEntry {
-    name: String,
-    slo_ms: f64,
-    rate: Option<f64>,
-    stages: Vec<StageEntry>,
+pub struct QueryEntry {
+    pub name: String,
+    pub slo_ms: f64,
+    pub rate: Option<f64>,
+    pub stages: Vec<StageEntry>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct StageEntry {
-    service: String,
-    after: Option<String>,
-    fan_out: Option<f64>,
+pub struct StageEntry {
+    pub service: String,
+    pub after: Option<String>,
+    pub fan_out: Option<f64>,
 }
 
 impl Services {
@@ -119,7 +120,10 @@ impl Services {
     }
 
     pub fn parse(text: &str) -> Result<Self> {
-        let file: File = parse_toml(text)?;
+        Self::new(&parse_toml(text)?)
+    }
+
+    pub fn new(file: &File) -> Result<Self> {
         ensure!(!file.services.is_empty(), "it has no services; start each with [[services]]");
         let names = file.prefixes.iter().chain(&file.services).map(|entry| &entry.name);
         check_names(names.chain(file.queries.iter().map(|entry| &entry.name)))?;

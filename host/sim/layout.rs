@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::table::Table;
 use crate::model::{Capabilities, Gpu, Mib, Node, NodeId, Tenant};
@@ -27,7 +27,7 @@ struct File {
 }
 
 /// Nodes that are alike.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct NodeGroup {
     pub name: String,
@@ -46,7 +46,7 @@ pub struct NodeGroup {
 }
 
 /// What a simulated node can do unless it is said not to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mechanism {
     Resize,

@@ -8,10 +8,8 @@ mod life;
 mod metrics;
 mod pairs;
 mod sample;
-mod scenario;
 pub mod sharing_tree;
 mod stint;
-mod story;
 mod table;
 mod trace;
 mod work;
@@ -22,14 +20,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-pub use layout::Layout;
+pub use layout::{Layout, NodeGroup};
 pub use life::{Costs, Life, Run};
 pub use metrics::Metrics;
 pub use pairs::{PairSpeeds, Unmeasured};
 pub use sample::sample_trace;
-pub use scenario::Scenario;
 pub use trace::{Assumptions, DateOrder, Dialect, Format, Mapping, Trace, TraceJob, Truth};
-use world::World;
+pub(crate) use world::World;
 
 use crate::engine::{Effect, Ejection, Policy, Refusal};
 use crate::model::{Rules, Time};

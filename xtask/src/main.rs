@@ -2,6 +2,7 @@
 
 mod gpu_check;
 mod policies;
+#[path = "../../host/authoring/toolchain/mod.rs"]
 mod toolchain;
 
 use std::path::{Path, PathBuf};

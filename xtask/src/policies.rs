@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::toolchain::{TARGET, Toolchain, home};
+use crate::toolchain::{Toolchain, cache_dir, componentize};
 
 /// Crates whose components are committed in one place.
 struct Group {
@@ -21,16 +21,13 @@ const GROUPS: &[Group] = &[
 ];
 
 pub fn run(root: &Path, check: bool) -> Result<()> {
-    let toolchain = Toolchain::find()?;
-    if matches!(toolchain, Toolchain::Ambient) {
-        ensure!(
-            !check,
-            "only the canonical toolchain gives the committed bytes: install micromamba"
-        );
+    let toolchain = Toolchain::canonical(&cache_dir()?).or_else(|failure| {
+        ensure!(!check, "only the canonical toolchain gives the committed bytes:\n{failure}");
         eprintln!(
-            "warning: without micromamba this is not the canonical build, and CI will refuse its bytes"
+            "warning: this is not the canonical build, so CI will refuse its bytes:\n{failure}"
         );
-    }
+        Toolchain::find(&cache_dir()?, env!("CARGO_PKG_RUST_VERSION"))
+    })?;
 
     let (mut same, mut stale) = (0, 0);
     for group in GROUPS {
@@ -78,7 +75,14 @@ fn crates_in(root: &Path, directories: &[&str]) -> Result<Vec<String>> {
 fn compile(root: &Path, toolchain: &Toolchain, names: &[String], strip: &str) -> Result<PathBuf> {
     let target_dir = crate::target_dir(root).join("policies");
     let mut cargo = toolchain.cargo()?;
-    cargo.current_dir(root).args(["build", "--locked", "--profile", "policy", "--target", TARGET]);
+    cargo.current_dir(root).args([
+        "build",
+        "--locked",
+        "--profile",
+        "policy",
+        "--target",
+        toolchain.target,
+    ]);
     cargo.arg("--target-dir").arg(&target_dir);
     for name in names {
         cargo.args([
@@ -90,21 +94,17 @@ fn compile(root: &Path, toolchain: &Toolchain, names: &[String], strip: &str) ->
     }
     cargo.env("CARGO_ENCODED_RUSTFLAGS", remappings(root)?.join("\x1f"));
     ensure!(cargo.status().context("cannot run cargo")?.success(), "the policies do not compile");
-    Ok(target_dir.join(TARGET).join("policy"))
+    Ok(target_dir.join(toolchain.target).join("policy"))
 }
 
 /// Flags that keep this machine's paths out of panic messages.
 fn remappings(root: &Path) -> Result<Vec<String>> {
-    let cargo_home = env::var_os("CARGO_HOME")
-        .map_or_else(|| home().map(|home| home.join(".cargo")), |dir| Ok(dir.into()))?;
+    let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
+    let cargo_home = cargo_home.or_else(|| Some(env::home_dir()?.join(".cargo")));
+    let cargo_home = cargo_home.context("cannot find the home directory: set HOME")?;
     let mut flags = vec![format!("--remap-path-prefix={}=.", root.display())];
     for registry in fs::read_dir(cargo_home.join("registry/src")).into_iter().flatten() {
         flags.push(format!("--remap-path-prefix={}=crates", registry?.path().display()));
     }
     Ok(flags)
-}
-
-fn componentize(module: &Path) -> Result<Vec<u8>> {
-    let bytes = fs::read(module).with_context(|| format!("cannot read {}", module.display()))?;
-    wit_component::ComponentEncoder::default().validate(true).module(&bytes)?.encode()
 }

@@ -16,7 +16,7 @@ pub use recording::Recording;
 pub use report::{Holding, Outcome, Report, RequestLog, StageReport};
 pub use search::{ON_TIME, bound_scale, find_capacity};
 pub use workload::Workload;
-pub use world::World;
+pub use world::{World, simulated_device};
 
 use super::Policy;
 use crate::model::{Mib, Span};

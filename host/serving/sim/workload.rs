@@ -77,6 +77,11 @@ impl Workload {
         Span::from_secs((10 * longest).div_ceil(1_000_000).max(30))
     }
 
+    /// The services and queries that clients can call, each with its first stream.
+    pub fn entrances(&self) -> impl Iterator<Item = (&str, StreamId)> {
+        self.sources.iter().map(|source| (source.name.as_str(), source.first))
+    }
+
     pub(super) fn flow(&self, stream: StreamId) -> &Flow {
         &self.flows[stream.0 as usize]
     }

@@ -47,10 +47,38 @@ struct Usage {
     replicas_loaded: u64,
 }
 
+/// A free one.
+pub fn simulated_device(
+    id: DeviceId,
+    name: String,
+    class: DeviceClass,
+    memory: Option<Mib>,
+) -> Device {
+    let kind = if class == DeviceClass::Gpu { KIND } else { CORE_KIND }.into();
+    let (availability, attributes) = (Availability::Free, BTreeMap::new());
+    Device { id, name, kind, class, memory, availability, attributes }
+}
+
 impl<'a> World<'a> {
     /// The first plan's replicas are ready from the start. Later ones take their time to load.
     pub fn new(
         trial: Trial<'a>,
+        policy: Arc<dyn Policy>,
+        log: Option<&'a mut RequestLog>,
+    ) -> Result<Self> {
+        let devices = (0..trial.gpus + trial.cores).map(|index| {
+            let (name, class, memory) = match index.checked_sub(trial.gpus) {
+                None => (format!("gpu{index}"), DeviceClass::Gpu, trial.gpu_memory),
+                Some(core) => (format!("core{core}"), DeviceClass::Cpu, None),
+            };
+            simulated_device(DeviceId(index), name, class, memory)
+        });
+        Self::with_devices(trial, devices.collect(), policy, log)
+    }
+
+    pub fn with_devices(
+        trial: Trial<'a>,
+        devices: Vec<Device>,
         policy: Arc<dyn Policy>,
         log: Option<&'a mut RequestLog>,
     ) -> Result<Self> {
@@ -65,6 +93,7 @@ impl<'a> World<'a> {
             tasks: BTreeMap::new(),
             usage: Usage::default(),
         };
+        devices.into_iter().for_each(|device| world.core.set_device(device));
         world.set_up()?;
         world.core.install(policy);
         world.obey();
@@ -78,21 +107,37 @@ impl<'a> World<'a> {
         if next_arrival.is_none() && self.outcomes().iter().all(has_ended) {
             return false;
         }
-        let next_task = self.tasks.first_key_value().map(|(&(time, _), _)| time);
-        let times = [next_arrival, next_task, self.core.next_wake()];
-        let Some(now) = times.into_iter().flatten().min() else { return false };
-        let seconds = self.counted(self.core.now(), now);
-        self.usage.held_s += f64::from(self.usage.held.gpus) * seconds;
-        self.usage.cores_held_s += f64::from(self.usage.held.cores) * seconds;
-        self.core.advance(now);
-        if next_task == Some(now) {
-            self.end_tasks();
-        }
+        let Some(now) = self.next_time() else { return false };
+        self.advance(now);
         while let Some(source) = self.arrivals.pop_due(now) {
             self.clients.send(&mut self.core, source);
         }
         self.obey();
         true
+    }
+
+    pub fn next_time(&self) -> Option<Time> {
+        let next_task = self.tasks.first_key_value().map(|(&(time, _), _)| time);
+        [self.arrivals.next_time(), next_task, self.core.next_wake()].into_iter().flatten().min()
+    }
+
+    /// To no later than the next time, ending the batches and loads that are due.
+    pub fn advance(&mut self, now: Time) {
+        let seconds = self.counted(self.core.now(), now);
+        self.usage.held_s += f64::from(self.usage.held.gpus) * seconds;
+        self.usage.cores_held_s += f64::from(self.usage.held.cores) * seconds;
+        self.core.advance(now);
+        self.end_tasks();
+    }
+
+    /// The replicas that advancing to a time will make ready.
+    pub fn loads_due(&self, now: Time) -> impl Iterator<Item = (DeviceId, ModelId)> {
+        self.tasks.keys().take_while(move |&&(due, _)| due <= now).filter_map(|&(_, task)| {
+            match task {
+                Task::Load(device, model) => Some((device, model)),
+                Task::Batch(_) => None,
+            }
+        })
     }
 
     /// So far, and without their stages.
@@ -120,22 +165,7 @@ impl<'a> World<'a> {
     }
 
     fn set_up(&mut self) -> Result<()> {
-        let Trial { workload, gpus, cores, gpu_memory, scale, .. } = self.trial;
-        for index in 0..gpus + cores {
-            let (name, kind, class, memory) = match index.checked_sub(gpus) {
-                None => (format!("gpu{index}"), KIND, DeviceClass::Gpu, gpu_memory),
-                Some(core) => (format!("core{core}"), CORE_KIND, DeviceClass::Cpu, None),
-            };
-            self.core.set_device(Device {
-                id: DeviceId(index),
-                name,
-                kind: kind.into(),
-                class,
-                memory,
-                availability: Availability::Free,
-                attributes: BTreeMap::new(),
-            });
-        }
+        let Trial { workload, gpu_memory, scale, .. } = self.trial;
         workload.models.iter().for_each(|model| self.core.set_model(model.clone()));
         workload.groups.iter().try_for_each(|group| self.core.set_group(group.clone()))?;
         for flow in &workload.flows {
@@ -159,15 +189,16 @@ impl<'a> World<'a> {
             match task.remove_entry() {
                 ((_, Task::Load(device, model)), _) => self.core.replica_ready(device, model),
                 (_, batch) => batch.into_iter().for_each(|batch| {
-                    self.core.batch_finished(&batch, now - batch.started);
-                    self.clients.batch_finished(&mut self.core, &batch);
+                    if self.core.batch_finished(&batch, now - batch.started) {
+                        self.clients.batch_finished(&mut self.core, &batch);
+                    }
                 }),
             }
         }
     }
 
     /// Until the core wants nothing more in this instant.
-    fn obey(&mut self) {
+    pub fn obey(&mut self) {
         let mut effects = std::mem::take(&mut self.effects);
         effects.clear();
         let mut has_answered = true;

@@ -1,0 +1,65 @@
+"""The mirror of the host's state. Only the host's events change it."""
+
+from collections import Counter
+
+from wit_world.imports import decisions
+from wit_world.imports.cluster import Job, Node, Phase, Rules, Scope, Slot, Tenant
+
+
+def claim(job: Job) -> list[Slot]:
+    """What no other job can be given. A stopping job's allocation is already on offer."""
+    return job.status.allocation if job.status.phase in (Phase.RESERVED, Phase.RUNNING) else []
+
+
+class Cluster:
+    """Everything that the host has told this instance. `jobs` are in order of arrival."""
+
+    def __init__(self) -> None:
+        self.rules = Rules(0, None)
+        self.nodes: dict[int, Node] = {}
+        self.scopes: dict[int, Scope] = {}
+        self.tenants: dict[str, Tenant] = {}
+        self.jobs: dict[int, Job] = {}
+        # What is taken, by jobs and, during a round, by the plans proposed so far.
+        self.gpu_claims: dict[int, list[int]] = {}
+        self.cpus_taken: Counter[int] = Counter()
+        self.user_gpus: Counter[str] = Counter()
+        self.tenant_gpus: Counter[str] = Counter()
+
+    def learn(self, event: decisions.Event) -> Job | None:
+        """Returns the job that the event is about."""
+        job = None
+        match event:
+            case decisions.Event_JobChanged((job_id, status)):
+                job = self.jobs[job_id]
+                self.book(job, claim(job), -1)
+                job.status = status
+                self.book(job, claim(job), 1)
+            case decisions.Event_JobAdded(job):
+                self.jobs[job.id] = job
+                self.book(job, claim(job), 1)
+            case decisions.Event_JobEnded((job_id, _)):
+                job = self.jobs.pop(job_id)
+                self.book(job, claim(job), -1)
+            case decisions.Event_NodeChanged(node):
+                self.nodes[node.id] = node
+                self.gpu_claims.setdefault(node.id, [0] * len(node.gpus))
+            case decisions.Event_ScopeChanged(scope):
+                self.scopes[scope.id] = scope
+            case decisions.Event_TenantChanged(tenant):
+                self.tenants[tenant.name] = tenant
+            case decisions.Event_RulesChanged(rules):
+                self.rules = rules
+        return job
+
+    def book(self, job: Job, slots: list[Slot], sign: int) -> None:
+        for slot in slots:
+            self.cpus_taken[slot.node] += sign * slot.cpus
+            self.user_gpus[job.request.user] += sign * len(slot.gpus)
+            self.tenant_gpus[job.request.tenant] += sign * len(slot.gpus)
+            for index in slot.gpus:
+                self.gpu_claims[slot.node][index] += sign
+
+    def has_limits(self) -> bool:
+        """Limits tie together what happens on different nodes."""
+        return self.rules.max_gpus_per_user is not None or any(t.max_gpus is not None for t in self.tenants.values())

@@ -1,0 +1,106 @@
+"""The waiting jobs, kept in order as they come and go."""
+
+import bisect
+import heapq
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from wit_world.imports.cluster import Job
+
+from . import placement
+from .placement import NoRoom
+from .round import Round
+
+_BEHIND = "queued behind other jobs"
+# How far a walk looks behind blocked jobs, for one that can use the nodes they cannot.
+_LOOK_PAST = 100
+
+
+class Queue:
+    """Lowest key first, ties in arrival order. `key` is asked when a job arrives or changes."""
+
+    def __init__(self, key: Callable[[Job], Any]) -> None:
+        self._key = key
+        # One for each scope, so that a blocked scope is left without visiting its jobs.
+        self._lanes: defaultdict[int, list[tuple[Any, int]]] = defaultdict(list)
+        self._entries: dict[int, tuple[Any, int]] = {}
+        # By scope: the jobs whose reason for waiting must be looked at again.
+        self._unsettled: defaultdict[int, set[int]] = defaultdict(set)
+        # By scope: the scopes that it overlaps, even by way of others.
+        self._islands: dict[int, set[int]] = {}
+        self._has_limits = False
+
+    def start_strictly(self, round: Round, reason: str) -> None:
+        """Starts jobs in order, and says why the others wait. Call it in every round.
+
+        A job that does not fit keeps every later job off the nodes that it could use.
+        """
+        scopes = self._update(round)
+        unsettled = {job for scope in scopes for job in self._unsettled.pop(scope, ())}
+        heads = sorted((self._lanes[scope][0], 0) for scope in scopes if self._lanes[scope])
+        blocked: list[Job] = []
+        closed: set[int] = set()
+        skipped = 0
+        while heads:
+            (_, job_id), position = heapq.heappop(heads)
+            job, goes_on = round.cluster.jobs[job_id], True
+            unsettled.discard(job_id)
+            self._unsettled[job.scope].add(job_id)
+            if any(_needs_what_is_kept(job, ahead) for ahead in blocked):
+                round.note(job_id, _BEHIND)
+                skipped += 1
+                goes_on = skipped < _LOOK_PAST
+            elif job_id not in round.planned and (kept := _try_start(round, job, closed, reason)) is not None:
+                blocked.append(job)
+                closed |= kept
+                goes_on = len(kept) < len(round.cluster.scopes[job.scope].nodes)
+            if goes_on and position + 1 < len(lane := self._lanes[job.scope]):
+                heapq.heappush(heads, (lane[position + 1], position + 1))
+        for job_id in sorted(unsettled & self._entries.keys()):
+            round.note(job_id, _BEHIND)
+
+    def _update(self, round: Round) -> set[int]:
+        """Returns the scopes in which a walk could now come out otherwise than the last one did."""
+        for job in round.changed.values():
+            lane = self._lanes[job.scope]
+            if old := self._entries.pop(job.id, None):
+                del lane[bisect.bisect_left(lane, old)]
+            if round.is_waiting(job):
+                self._entries[job.id] = (self._key(job), job.id)
+                bisect.insort(lane, self._entries[job.id])
+                self._unsettled[job.scope].add(job.id)
+        if round.has_general_news:
+            self._survey(round)
+        if round.has_general_news or round.planned or self._has_limits:
+            return set(round.cluster.scopes)
+        return {scope for job in round.changed.values() for scope in self._islands[job.scope]}
+
+    def _survey(self, round: Round) -> None:
+        self._has_limits = round.cluster.has_limits()
+        first_on: dict[int, int] = {}
+        for scope in round.cluster.scopes.values():
+            self._islands[scope.id] = {scope.id}
+            neighbours = {first_on.setdefault(node, scope.id) for node in scope.nodes}
+            island = {scope.id}.union(*(self._islands[other] for other in neighbours))
+            self._islands.update(dict.fromkeys(island, island))
+
+
+def _needs_what_is_kept(job: Job, ahead: Job) -> bool:
+    is_as_choosy = (job.request.gpu_memory or 0) >= (ahead.request.gpu_memory or 0)
+    return job.scope == ahead.scope and job.request.gpus > 0 and is_as_choosy
+
+
+def _try_start(round: Round, job: Job, closed: set[int], reason: str) -> set[int] | None:
+    """Returns the nodes that the job could use, if it must wait for other jobs to leave them."""
+    offers = placement.offers(round.cluster, job)
+    placed = placement.place(round.cluster, job, offers, closed)
+    if placed is NoRoom.BUSY:
+        kept = {offer.node for offer in offers if offer.ready or job.request.gpus == 0}
+        round.note(job.id, _BEHIND if kept <= closed else placed.value)
+        return kept
+    if isinstance(placed, NoRoom):
+        round.note(job.id, placed.value)
+    else:
+        round.start(job, placed, reason)
+    return None

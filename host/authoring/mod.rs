@@ -1,0 +1,11 @@
+//! A policy's own directory: making one, and building its component.
+
+mod kit;
+mod project;
+mod python;
+mod rust;
+mod scaffold;
+mod toolchain;
+
+pub use project::{Language, Project};
+pub use scaffold::scaffold;

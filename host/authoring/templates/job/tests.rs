@@ -1,0 +1,18 @@
+//! `cargo test` runs these natively, where `println!` and a debugger work.
+
+use hotberth_sdk::Request;
+use hotberth_sdk::testing::{Bench, configure, gpus};
+
+use super::Scheduler;
+
+#[test]
+fn an_urgent_job_goes_first() {
+    let mut policy: Scheduler = configure(&[]).unwrap();
+    let mut bench = Bench::new(&[1]);
+    bench.submit(gpus(1));
+    let urgent = bench.submit(Request {
+        urgent: true,
+        ..gpus(1)
+    });
+    assert_eq!(bench.decide(&mut policy).started(), [urgent]);
+}

@@ -1,0 +1,72 @@
+//! The `hotberth policy` commands for authors, none of which needs a daemon.
+
+mod build;
+mod check;
+mod new;
+mod test;
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use clap::Subcommand;
+
+use super::shell::quote;
+use crate::authoring::Project;
+use crate::sandbox::{self, Sandbox, Source};
+use crate::scenario::Loader;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start a policy of your own, with a scenario and its snapshot
+    New(new::Options),
+    /// Compile a policy to a component, and print its path
+    Build(build::Options),
+    /// Play scenarios, and compare the decisions with their snapshots
+    Test(test::Options),
+    /// Look for flaws in a policy, on seeded random workloads
+    Check(check::Options),
+}
+
+pub fn run(command: Command) -> Result<()> {
+    match command {
+        Command::New(options) => new::run(&options),
+        Command::Build(options) => build::run(&options),
+        Command::Test(options) => test::run(&options),
+        Command::Check(options) => check::run(&options),
+    }
+}
+
+/// The last build of the project in a directory, if `policy` names one and no bundled policy.
+pub fn component_in(policy: &str) -> Result<Option<String>> {
+    let Some(project) = project_in(policy)? else { return Ok(None) };
+    let path = project.component();
+    ensure!(
+        path.is_file(),
+        "`{policy}` has not been built; run `hotberth policy build {}`",
+        quote(policy)
+    );
+    Ok(Some(path.display().to_string()))
+}
+
+fn project_in(policy: &str) -> Result<Option<Project>> {
+    let is_bundled = matches!(Source::find(policy, &[]), Ok(Source::Bundled(..)));
+    let is_directory = !is_bundled && Path::new(policy).is_dir();
+    is_directory.then(|| Project::open(policy.as_ref())).transpose()
+}
+
+fn loader() -> Result<Loader> {
+    let options = sandbox::Options { cache_dir: crate::paths::code_cache(), backstop: None };
+    Ok(Loader::new(Sandbox::new(&options)?))
+}
+
+/// For a command that the user may paste.
+fn word(path: &Path) -> String {
+    quote(
+        &path
+            .strip_prefix(".")
+            .ok()
+            .filter(|it| it != &Path::new(""))
+            .unwrap_or(path)
+            .to_string_lossy(),
+    )
+}
