@@ -1,6 +1,7 @@
 //! The command line, one file per command.
 
 mod authoring;
+mod beside;
 mod cancel;
 mod capacity;
 mod compare;
