@@ -34,6 +34,11 @@ impl Cluster {
         &self.nodes
     }
 
+    /// Every id that the host has given names one.
+    pub fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id.index()]
+    }
+
     /// All tenants, by name.
     pub fn tenants(&self) -> impl Iterator<Item = &Tenant> {
         self.tenants.values()
@@ -101,6 +106,11 @@ impl Cluster {
     /// Where a job may run.
     pub fn scope(&self, job: &Job) -> &Scope {
         &self.scopes[job.scope.index()]
+    }
+
+    /// Whether there is a node on which both jobs may run.
+    pub fn compete(&self, job: &Job, other: &Job) -> bool {
+        job.scope == other.scope || self.scope(job).overlaps(self.scope(other))
     }
 
     /// Limits tie together what happens on different nodes.

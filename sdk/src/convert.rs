@@ -2,7 +2,7 @@
 
 use crate::guest::wit::{base, cluster as wit, decisions, records};
 use crate::records::{PastJob, Profile, Progress, Traffic};
-use crate::round::Answer;
+use crate::round::Decision;
 use crate::{
     Action, Attributes, Explanation, Gpu, GpuId, Job, JobId, Mib, Node, NodeId, Plan, Rejection,
     Request, Rules, Scope, ScopeId, Slot, Span, Status, Tenant, Time,
@@ -151,8 +151,8 @@ impl From<Plan> for decisions::Plan {
     }
 }
 
-impl From<Answer> for decisions::Decision {
-    fn from(answer: Answer) -> Self {
+impl From<Decision> for decisions::Decision {
+    fn from(answer: Decision) -> Self {
         Self {
             plans: all(answer.plans),
             waiting: answer.waiting.into_iter().map(|(job, reason)| (job.0, reason)).collect(),

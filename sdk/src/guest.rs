@@ -7,9 +7,8 @@ use bindings::exports::hotberth::policy::job_scheduler;
 pub(crate) use bindings::hotberth::policy as wit;
 use wit::decisions::{self, Decision, Event};
 
-use crate::occupancy::{Direction, Occupancy};
-use crate::round::{News, Reasons};
-use crate::{Cluster, Job, JobId, Level, Node, Policy, Round, Scope, Settings, Time};
+use crate::mirror::Mirror;
+use crate::{JobId, Level, Policy, Settings, Time};
 
 #[allow(
     unsafe_code,
@@ -66,11 +65,7 @@ pub mod plugin {
 /// A policy with the mirror that the SDK keeps for it.
 struct Instance<P> {
     policy: P,
-    cluster: Cluster,
-    occupancy: Occupancy,
-    reasons: Reasons,
-    /// Empty between calls, and kept for its capacity.
-    news: News,
+    mirror: Mirror,
 }
 
 /// Hides the policy's type, since a static cannot be generic.
@@ -82,27 +77,15 @@ trait Scheduler {
 
 impl<P: Policy> Scheduler for Instance<P> {
     fn decide(&mut self, now: Time, events: Vec<Event>) -> Decision {
-        self.cluster.now = now;
-        let mut news = std::mem::take(&mut self.news);
-        for event in events {
-            self.learn(event, &mut news);
-        }
-        news.changed.sort_unstable();
-        news.changed.dedup();
-        if news.is_general {
-            self.occupancy.review_limits(&self.cluster);
-        }
-
-        let mut round = Round::new(&self.cluster, &news, &mut self.occupancy, &mut self.reasons);
-        self.policy.decide(&mut round);
-        let answer = round.finish();
-        self.news = news.emptied();
-        answer.into()
+        self.mirror.cluster.now = now;
+        events.into_iter().for_each(|event| learn(&mut self.mirror, event));
+        self.mirror.round(|round| self.policy.decide(round)).into()
     }
 
     fn explain(&mut self, now: Time, job: JobId) -> Option<decisions::Explanation> {
-        self.cluster.now = now;
-        self.policy.explain(&self.cluster, self.cluster.job(job)?).map(Into::into)
+        let cluster = &mut self.mirror.cluster;
+        cluster.now = now;
+        self.policy.explain(cluster, cluster.job(job)?).map(Into::into)
     }
 
     fn train(&self, now: Time) -> Option<Vec<u8>> {
@@ -110,59 +93,19 @@ impl<P: Policy> Scheduler for Instance<P> {
     }
 }
 
-impl<P> Instance<P> {
-    fn learn(&mut self, event: Event, news: &mut News) {
-        let Cluster { rules, nodes, scopes, tenants, jobs, .. } = &mut self.cluster;
-        news.is_general |= !matches!(
-            event,
-            Event::JobAdded(_) | Event::JobChanged(_) | Event::JobEnded(_) | Event::Woken
-        );
-        news.layout_changed |= matches!(event, Event::ScopeChanged(_) | Event::NodeChanged(_));
-        match event {
-            Event::RulesChanged(changed) => *rules = changed.into(),
-            Event::TenantChanged(tenant) => {
-                drop(tenants.insert(tenant.name.clone(), tenant.into()))
-            }
-            Event::NodeChanged(node) => {
-                let node = Node::from(node);
-                self.occupancy.node_changed(&node);
-                put(nodes, node.id.index(), node);
-            }
-            Event::ScopeChanged(scope) => put(scopes, scope.id as usize, Scope::from(scope)),
-            Event::JobAdded(job) => {
-                let job = Box::new(Job::from(job));
-                self.occupancy.book(nodes, &job, job.claim(), Direction::Take);
-                news.note(&job);
-                jobs.insert(job.id, job);
-            }
-            Event::JobChanged((id, status)) => {
-                let Some(job) = jobs.get_mut(&JobId(id)) else { return };
-                self.occupancy.book(nodes, job, job.claim(), Direction::Return);
-                job.status = status.into();
-                self.occupancy.book(nodes, job, job.claim(), Direction::Take);
-                if !job.is_waiting() {
-                    self.reasons.remove(&job.id);
-                }
-                news.note(job);
-            }
-            Event::JobEnded((id, _)) => {
-                let Some(job) = jobs.remove(&JobId(id)) else { return };
-                self.occupancy.book(nodes, &job, job.claim(), Direction::Return);
-                self.reasons.remove(&job.id);
-                news.note(&job);
-            }
-            Event::PlanRejected(rejection) => news.rejections.push(rejection.into()),
-            Event::Trained(succeeded) => news.trained = Some(succeeded),
-            Event::Woken => {}
-        }
-    }
-}
-
-/// Replaces a row, or adds the next one: the host announces ids in order.
-fn put<T>(table: &mut Vec<T>, index: usize, row: T) {
-    match table.get_mut(index) {
-        Some(old) => *old = row,
-        None => table.push(row),
+fn learn(mirror: &mut Mirror, event: Event) {
+    mirror.news.is_general |= matches!(event, Event::PlanRejected(_) | Event::Trained(_));
+    match event {
+        Event::RulesChanged(rules) => mirror.set_rules(rules.into()),
+        Event::TenantChanged(tenant) => mirror.set_tenant(tenant.into()),
+        Event::NodeChanged(node) => mirror.set_node(node.into()),
+        Event::ScopeChanged(scope) => mirror.set_scope(scope.into()),
+        Event::JobAdded(job) => mirror.add_job(Box::new(job.into())),
+        Event::JobChanged((id, status)) => mirror.change_job(JobId(id), status.into()),
+        Event::JobEnded((id, _)) => mirror.end_job(JobId(id)),
+        Event::PlanRejected(rejection) => mirror.news.rejections.push(rejection.into()),
+        Event::Trained(succeeded) => mirror.news.trained = Some(succeeded),
+        Event::Woken => {}
     }
 }
 
@@ -192,13 +135,8 @@ impl<P: Policy> plugin::Guest for Guest<P> {
 
     fn configure(settings: Vec<wit::base::Setting>) -> Result<(), String> {
         report_panics();
-        INSTANCE.set(Some(Box::new(Instance {
-            policy: P::new(&Settings(settings))?,
-            cluster: Cluster::default(),
-            occupancy: Occupancy::default(),
-            reasons: Reasons::new(),
-            news: News::default(),
-        })));
+        let policy = P::new(&Settings(settings))?;
+        INSTANCE.set(Some(Box::new(Instance { policy, mirror: Mirror::default() })));
         Ok(())
     }
 }

@@ -45,8 +45,8 @@ impl Job {
 
     /// How long it has held GPUs, in all its runs.
     pub fn ran_for(&self, now: Time) -> Span {
-        let present = if self.is_running() { now - self.status.since } else { Span(0) };
-        Span(self.status.ran_for.0.saturating_add(present.0))
+        let present = if self.is_running() { now - self.status.since } else { Span::ZERO };
+        self.status.ran_for + present
     }
 
     /// Whether it has run for long enough to be stopped.

@@ -5,7 +5,7 @@
 //! propose plans. The host checks every plan, so a policy can be wrong but cannot do harm.
 //!
 //! ```
-//! use hotberth_sdk::{Description, Policy, Queue, Round, Settings};
+//! use hotberth_sdk::{Description, Policy, Queue, Round, Settings, Span};
 //!
 //! /// Narrow jobs first.
 //! #[derive(Default)]
@@ -22,18 +22,31 @@
 //!
 //!     fn decide(&mut self, round: &mut Round) {
 //!         self.0.update(round, |job| job.request.gpus);
+//!         round.serve_overdue(Span::DAY);
 //!         self.0.start_strictly(round, "narrowest job waiting");
 //!     }
 //! }
 //!
 //! hotberth_sdk::export_policy!(Narrowest);
 //! ```
+//!
+//! # The examples
+//!
+//! Most examples run in one `round`, on two nodes of 4 GPUs and 16 cores, with three jobs:
+//!
+//! | Job | Tenant | Asks for | |
+//! |---|---|---|---|
+//! | `running` | `vision` | 4 GPUs, 8 cores, about an hour; may checkpoint | has run on node 0 for 10 minutes |
+//! | `narrow` | `speech` | 2 GPUs, with the attribute `priority=3` | has just arrived |
+//! | `wide` | `vision` | 8 GPUs | has just arrived |
 
 mod cluster;
 mod convert;
 mod embargo;
 mod job;
+mod mirror;
 mod occupancy;
+mod overdue;
 mod parameters;
 mod placement;
 mod plan;
@@ -42,6 +55,7 @@ pub mod records;
 mod round;
 pub mod serving;
 mod supposing;
+pub mod testing;
 mod turns;
 mod units;
 
@@ -52,7 +66,7 @@ pub use cluster::{Cluster, Gpu, Node, Rules, Scope, Tenant};
 pub use embargo::Embargo;
 pub use guest::wit::cluster::{Capabilities, Outcome, Phase, StopMode, Throttle};
 pub use guest::wit::decisions::Violation;
-pub use guest::wit::logging::{Level, log};
+pub use guest::wit::logging::Level;
 pub use job::{Allocation, Attributes, Job, Request, Slot, Status};
 pub use parameters::{Description, ParameterValue, Settings};
 pub use placement::{NoRoom, Offer};
@@ -87,6 +101,29 @@ pub trait Policy: Sized + 'static {
     fn train(&self, _now: Time) -> Option<Vec<u8>> {
         None
     }
+}
+
+/// Writes a line to the host's log, or outside the sandbox to standard error. `println!` goes nowhere.
+pub fn log(level: Level, message: &str) {
+    match IN_SANDBOX {
+        true => guest::wit::logging::log(level, message),
+        false => eprintln!("{level:?}: {message}"),
+    }
+}
+
+/// Outside, there is no host to call.
+const IN_SANDBOX: bool = cfg!(target_arch = "wasm32");
+
+/// A [`Description`] with the name, version and description from the crate's `Cargo.toml`.
+#[macro_export]
+macro_rules! description {
+    () => {
+        $crate::Description::new(
+            env!("CARGO_PKG_NAME"),
+            env!("CARGO_PKG_VERSION"),
+            env!("CARGO_PKG_DESCRIPTION"),
+        )
+    };
 }
 
 /// Makes a [`Policy`] the one that this crate's component exports.

@@ -1,5 +1,8 @@
 //! How a policy describes itself, and reads what the admin set.
 
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
 use crate::Span;
 use crate::guest::wit::base::{self, Parameter, Setting, Value};
 
@@ -36,6 +39,12 @@ impl Description {
         self.declare(name, Value::Text(default.into()), choices, about)
     }
 
+    /// Every parameter at its default, for a test.
+    pub fn defaults(self) -> Settings {
+        let parameters = self.0.parameters.into_iter();
+        Settings(parameters.map(|it| Setting { name: it.name, value: it.default }).collect())
+    }
+
     fn declare(mut self, name: &str, default: Value, choices: &[&str], about: &str) -> Self {
         let choices = choices.iter().map(|&choice| choice.into()).collect();
         self.0.parameters.push(Parameter {
@@ -53,19 +62,36 @@ impl Description {
 pub struct Settings(pub(crate) Vec<Setting>);
 
 impl Settings {
-    /// Fails only if the policy did not declare a parameter of this name and type.
+    /// Fails if the policy did not declare the parameter, or its value does not fit the type.
     pub fn get<T: ParameterValue>(&self, name: &str) -> Result<T, String> {
-        self.0
-            .iter()
-            .find(|setting| setting.name == name)
-            .and_then(|setting| T::from_value(&setting.value))
-            .ok_or_else(|| {
-                format!("the policy reads `{name}` but does not declare it with that type")
-            })
+        T::from_value(self.value(name)?)
+            .ok_or_else(|| format!("`{name}` does not fit the type that the policy reads it as"))
+    }
+
+    /// Like [`get`](Self::get), and refuses a value outside a range.
+    pub fn within<T>(&self, name: &str, range: RangeInclusive<T>) -> Result<T, String>
+    where
+        T: ParameterValue + PartialOrd + Display,
+    {
+        let value = T::from_value(self.value(name)?).filter(|value| range.contains(value));
+        value.ok_or_else(|| format!("`{name}` must be from {} to {}", range.start(), range.end()))
+    }
+
+    /// Sets a parameter, for a test.
+    pub fn with(mut self, name: &str, value: impl ParameterValue) -> Self {
+        self.0.insert(0, Setting { name: name.into(), value: value.into_value() });
+        self
+    }
+
+    fn value(&self, name: &str) -> Result<&Value, String> {
+        let setting = self.0.iter().find(|setting| setting.name == name);
+        setting
+            .map(|it| &it.value)
+            .ok_or_else(|| format!("the policy reads `{name}` but does not declare it"))
     }
 }
 
-/// The types a parameter can have: `bool`, `i64`, `f64`, `String` and [`Span`].
+/// The types a parameter can have: `bool`, whole numbers, `f64`, `String` and [`Span`].
 pub trait ParameterValue: Sized {
     #[doc(hidden)]
     fn into_value(self) -> Value;
@@ -82,7 +108,7 @@ macro_rules! parameter_value {
 
             fn from_value(value: &Value) -> Option<Self> {
                 match value {
-                    Value::$case(inner) => Some($lift(inner)),
+                    Value::$case(inner) => $lift(inner),
                     _ => None,
                 }
             }
@@ -90,8 +116,19 @@ macro_rules! parameter_value {
     };
 }
 
-parameter_value!(bool, Boolean, bool::from, bool::clone);
-parameter_value!(i64, Integer, i64::from, i64::clone);
-parameter_value!(f64, Real, f64::from, f64::clone);
-parameter_value!(String, Text, String::from, String::clone);
-parameter_value!(Span, Duration, |span: Span| span.0, |&micros| Span(micros));
+macro_rules! whole_numbers {
+    ($($type:ty),*) => {$(
+        parameter_value!(
+            $type,
+            Integer,
+            |own| i64::try_from(own).unwrap_or(i64::MAX),
+            |&whole| <$type>::try_from(whole).ok()
+        );
+    )*};
+}
+
+parameter_value!(bool, Boolean, bool::from, |&boolean| Some(boolean));
+parameter_value!(f64, Real, f64::from, |&real| Some(real));
+parameter_value!(String, Text, String::from, |text: &String| Some(text.clone()));
+parameter_value!(Span, Duration, |span: Span| span.0, |&micros| Some(Span(micros)));
+whole_numbers!(u8, u32, u64, usize, i32, i64);

@@ -95,8 +95,10 @@ pub struct Rejection {
 /// The numbers behind a job's place in the queue.
 #[derive(Clone, Debug)]
 pub struct Explanation {
-    pub(crate) summary: String,
-    pub(crate) terms: Vec<(String, f64)>,
+    /// One sentence.
+    pub summary: String,
+    /// In the order in which they are shown.
+    pub terms: Vec<(String, f64)>,
 }
 
 impl Explanation {
@@ -105,9 +107,14 @@ impl Explanation {
         Self { summary: summary.into(), terms: Vec::new() }
     }
 
-    /// Adds a named number.
-    pub fn term(mut self, name: impl Into<String>, value: f64) -> Self {
-        self.terms.push((name.into(), value));
+    /// Adds a named number, unless that is `None`.
+    pub fn term(mut self, name: impl Into<String>, value: impl Into<Option<f64>>) -> Self {
+        self.terms.extend(value.into().map(|value| (name.into(), value)));
         self
+    }
+
+    /// Adds several.
+    pub fn terms<N: Into<String>>(self, terms: impl IntoIterator<Item = (N, f64)>) -> Self {
+        terms.into_iter().fold(self, |all, (name, value)| all.term(name, value))
     }
 }

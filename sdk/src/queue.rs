@@ -142,7 +142,8 @@ impl<K: Ord + Copy> Queue<K> {
     /// Visits jobs in order, in the scopes where something has changed since the last walk.
     ///
     /// `visit` should start each job or say why it waits. The jobs it does not reach are said to be
-    /// queued behind others.
+    /// queued behind others, and those that the round already [provides for](Round::provides_for) are
+    /// passed over.
     pub fn walk<'a>(
         &mut self,
         round: &mut Round<'a>,
@@ -165,7 +166,8 @@ impl<K: Ord + Copy> Queue<K> {
             let (jobs, unsettled) = &mut cursors[lane];
             visited.push(id);
             unsettled.push(id);
-            if cluster.job(id).is_some_and(|job| visit(round, job) == Onward::Next) {
+            let goes_on = |job| round.provides_for(id) || visit(round, job) == Onward::Next;
+            if cluster.job(id).is_some_and(goes_on) {
                 heads.extend(jobs.next().map(|&next| Reverse((next, lane))));
             }
         }
@@ -182,13 +184,10 @@ impl<K: Ord + Copy> Queue<K> {
     ///
     /// A job that does not fit keeps every later job off the nodes it could use, so tenants with
     /// nodes of their own do not block each other. A job that no other job's end would make room
-    /// for, or whose owner is at a limit, is passed over, as is one that the round has provided for.
+    /// for, or whose owner is at a limit, is passed over.
     pub fn start_strictly(&mut self, round: &mut Round, reason: &str) {
         let (mut blocked, mut skipped) = (Vec::<(&Job, Cow<[NodeId]>)>::new(), 0);
         self.walk(round, |round, job| {
-            if round.has_plan_for(job.id) || round.holds_for(job.id) {
-                return Onward::Next;
-            }
             let is_open =
                 |node: NodeId| !blocked.iter().any(|(_, kept)| kept.binary_search(&node).is_ok());
             let needs_what_is_kept = |(ahead, _): &(&Job, _)| {

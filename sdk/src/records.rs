@@ -1,9 +1,11 @@
-//! What the host remembers, whichever policy was active. These work only inside the sandbox.
+//! What the host remembers, whichever policy was active. Outside the sandbox, the answers are
+//! the [`Records`](crate::testing::Records) of a test.
 
 pub use crate::guest::wit::records::Usage;
 
 use crate::guest::wit::records as host;
-use crate::{JobId, Mib, NodeId, Outcome, Request, Span, Time};
+use crate::testing::with_records;
+use crate::{IN_SANDBOX, JobId, Mib, NodeId, Outcome, Request, Span, Time};
 
 /// What was measured of a job. A missing figure is unknown, not zero.
 #[derive(Clone, Debug, Default)]
@@ -107,21 +109,33 @@ pub struct PastJob {
 
 /// An active job's GPU-seconds since its submission.
 pub fn job_usage(job: JobId) -> Option<Usage> {
+    if !IN_SANDBOX {
+        return with_records(|it| it.job_usage.get(&job).copied());
+    }
     host::job_usage(job.0)
 }
 
 /// A tenant's GPU-seconds from the last full hour at or before `since`, 31 days back at most.
 pub fn tenant_usage(tenant: &str, since: Time) -> Option<Usage> {
+    if !IN_SANDBOX {
+        return with_records(|it| it.tenant_usage.get(tenant).copied());
+    }
     host::tenant_usage(tenant, since.0)
 }
 
 /// None until the job has been sampled.
 pub fn profile(job: JobId) -> Option<Profile> {
+    if !IN_SANDBOX {
+        return with_records(|it| it.profiles.get(&job).cloned());
+    }
     host::profile(job.0).map(Into::into)
 }
 
 /// All is unknown of a job that is not running.
 pub fn load(job: JobId) -> Load {
+    if !IN_SANDBOX {
+        return with_records(|it| it.loads.get(&job).copied().unwrap_or_default());
+    }
     let host::CurrentLoad { stint, memory_traffic } = host::load(job.0);
     let stint = stint.map(|host::Stint { cpus, gpu_utilization, sampled_for }| Stint {
         cpus,
@@ -133,20 +147,31 @@ pub fn load(job: JobId) -> Load {
 
 /// GB/s to and from a node's memory at the last sample, whoever caused it.
 pub fn memory_traffic(node: NodeId) -> Option<f64> {
+    if !IN_SANDBOX {
+        return with_records(|it| it.memory_traffic.get(&node).copied());
+    }
     host::memory_traffic(node.0)
 }
 
 /// The ended jobs from sequence number `first` on, oldest first, fetched as they are needed.
 pub fn history(mut first: u64) -> impl Iterator<Item = PastJob> {
     let pages = std::iter::from_fn(move || {
-        let page = host::history(first);
+        let page: Vec<PastJob> = match IN_SANDBOX {
+            true => host::history(first).into_iter().map(Into::into).collect(),
+            false => with_records(|it| {
+                it.history.iter().filter(|past| past.sequence >= first).cloned().collect()
+            }),
+        };
         first = page.last()?.sequence + 1;
         Some(page)
     });
-    pages.flatten().map(Into::into)
+    pages.flatten()
 }
 
 /// What a policy of this name last stored with [`Round::save`](crate::Round::save).
 pub fn blob() -> Option<Vec<u8>> {
+    if !IN_SANDBOX {
+        return with_records(|it| it.blob.clone());
+    }
     host::blob()
 }

@@ -34,20 +34,27 @@ impl News {
         }
     }
 
-    pub fn emptied(mut self) -> Self {
+    pub fn clear(&mut self) {
         self.changed.clear();
         self.rejections.clear();
         self.scopes.clear();
-        Self { is_general: false, layout_changed: false, trained: None, ..self }
+        (self.is_general, self.layout_changed, self.trained) = (false, false, None);
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Answer {
+/// What a policy answered in one round.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Decision {
+    /// In the order in which they were proposed.
     pub plans: Vec<Plan>,
+    /// The reasons for waiting that have changed.
     pub waiting: Vec<(JobId, String)>,
+    /// When it wants another round.
     pub wake_at: Option<Time>,
+    /// What it saved.
     pub blob: Option<Vec<u8>>,
+    /// Whether it asked to be trained.
     pub train: bool,
 }
 
@@ -60,7 +67,7 @@ pub struct Round<'a> {
     news: &'a News,
     pub(crate) occupancy: &'a mut Occupancy,
     reasons: &'a mut Reasons,
-    answer: Answer,
+    answer: Decision,
     planned: BTreeSet<JobId>,
     /// Starts that are booked, and not proposed.
     pub(crate) held: Vec<Action>,
@@ -78,13 +85,13 @@ impl<'a> Round<'a> {
             news,
             occupancy,
             reasons,
-            answer: Answer::default(),
+            answer: Decision::default(),
             planned: BTreeSet::new(),
             held: Vec::new(),
         }
     }
 
-    pub(crate) fn finish(self) -> Answer {
+    pub(crate) fn finish(self) -> Decision {
         for action in self.answer.plans.iter().flat_map(|plan| &plan.actions).chain(&self.held) {
             self.occupancy.suppose(self.cluster, action, Direction::Return);
         }
@@ -176,6 +183,11 @@ impl<'a> Round<'a> {
     /// Whether a plan of this round names the job.
     pub fn has_plan_for(&self, job: JobId) -> bool {
         self.planned.contains(&job)
+    }
+
+    /// Whether the round has a plan for the job, or [holds](Self::hold) room for it.
+    pub fn provides_for(&self, job: JobId) -> bool {
+        self.has_plan_for(job) || self.held.iter().any(|start| start.job() == job)
     }
 
     /// Says why a job waits. Repeating a reason is cheap: only changes reach the host.

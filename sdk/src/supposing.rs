@@ -103,9 +103,4 @@ impl<'a> Round<'a> {
         self.occupancy.suppose(self.cluster, &start, Direction::Take);
         self.held.push(start);
     }
-
-    /// Whether an allocation is [held](Self::hold) for the job.
-    pub fn holds_for(&self, job: JobId) -> bool {
-        self.held.iter().any(|start| start.job() == job)
-    }
 }

@@ -1,7 +1,7 @@
 //! Ids and units, as types that cannot be mixed up.
 
 use std::fmt;
-use std::ops::{Add, Sub};
+use std::ops::{Add, Div, Mul, Sub};
 
 /// Grows with each submission, so it breaks ties in arrival order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -52,13 +52,43 @@ pub struct Mib(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Time(pub u64);
 
-/// A length of time, in microseconds.
+impl Time {
+    /// Later than any other.
+    pub const NEVER: Self = Self(u64::MAX);
+
+    /// The first multiple of `interval` from this moment on, so that decisions can be made together.
+    pub fn next_tick(self, interval: Span) -> Self {
+        self.0.checked_next_multiple_of(interval.0).map_or(Self::NEVER, Self)
+    }
+}
+
+/// A length of time, in microseconds. Arithmetic on times stops at zero and at the largest value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Span(pub u64);
 
 impl Span {
     /// Longer than any other.
     pub const FOREVER: Self = Self(u64::MAX);
+
+    /// No time at all.
+    pub const ZERO: Self = Self(0);
+    /// 24 hours.
+    pub const DAY: Self = Self::from_hours(24);
+
+    /// A span of whole milliseconds.
+    pub const fn from_millis(millis: u64) -> Self {
+        Self(millis.saturating_mul(1_000))
+    }
+
+    /// A span of whole minutes.
+    pub const fn from_mins(minutes: u64) -> Self {
+        Self::from_secs(minutes.saturating_mul(60))
+    }
+
+    /// A span of whole hours.
+    pub const fn from_hours(hours: u64) -> Self {
+        Self::from_mins(hours.saturating_mul(60))
+    }
 
     /// A span of whole seconds.
     pub const fn from_secs(seconds: u64) -> Self {
@@ -74,14 +104,45 @@ impl Span {
     pub fn as_secs_f64(self) -> f64 {
         self.0 as f64 / 1e6
     }
+
+    /// Rounds down.
+    pub fn mul_f64(self, factor: f64) -> Self {
+        Self((self.0 as f64 * factor) as u64)
+    }
 }
 
-impl Add<Span> for Time {
-    type Output = Self;
-
-    fn add(self, span: Span) -> Self {
-        Self(self.0.saturating_add(span.0))
+/// As an admin would write it, in the largest unit that it is a multiple of.
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1_000), ("ms", 1)];
+        let mut whole = units.iter().filter(|(_, ms)| self.0.is_multiple_of(ms * 1_000));
+        match whole.next() {
+            _ if self.0 == 0 => f.write_str("0s"),
+            Some((unit, ms)) => write!(f, "{}{unit}", self.0 / (ms * 1_000)),
+            None => write!(f, "{}.{:03}ms", self.0 / 1_000, self.0 % 1_000),
+        }
     }
+}
+
+macro_rules! saturating {
+    ($($left:ty: $operator:ident $method:ident $right:ty => $step:expr),* $(,)?) => {$(
+        impl $operator<$right> for $left {
+            type Output = Self;
+
+            fn $method(self, other: $right) -> Self {
+                Self($step(self.0, other))
+            }
+        }
+    )*};
+}
+
+saturating! {
+    Time: Add add Span => |time: u64, span: Span| time.saturating_add(span.0),
+    Time: Sub sub Span => |time: u64, span: Span| time.saturating_sub(span.0),
+    Span: Add add Span => |own: u64, span: Span| own.saturating_add(span.0),
+    Span: Sub sub Span => |own: u64, span: Span| own.saturating_sub(span.0),
+    Span: Mul mul u64 => u64::saturating_mul,
+    Span: Div div u64 => u64::saturating_div,
 }
 
 /// The time since an earlier moment, or zero if it is later.

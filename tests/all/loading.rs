@@ -84,7 +84,7 @@ fn bad_parameters_refuse_the_swap() {
             expected,
         );
     }
-    fails(&mut daemon.cli("policy use sjf --set depth=3"), "no parameter `depth`; there are none");
+    fails(&mut daemon.cli("policy use fifo --set depth=3"), "no parameter `depth`; there are none");
     assert_eq!((daemon.policy().as_str(), daemon.status().changes), ("fifo", 0));
 }
 

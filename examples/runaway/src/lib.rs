@@ -7,7 +7,7 @@ pub struct Runaway;
 
 impl Policy for Runaway {
     fn describe() -> Description {
-        Description::new("runaway", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+        hotberth_sdk::description!()
     }
 
     fn new(_: &Settings) -> Result<Self, String> {

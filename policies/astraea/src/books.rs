@@ -141,7 +141,7 @@ impl Books {
     fn entry(&self, cluster: &Cluster, job: &Job) -> Option<Entry> {
         let state = match job.status.phase {
             Phase::Waiting => {
-                State::Waiting { since: job.status.since, has_run: job.status.ran_for > Span(0) }
+                State::Waiting { since: job.status.since, has_run: job.status.ran_for > Span::ZERO }
             }
             Phase::Stopping => return None,
             Phase::Reserved => State::Starting,

@@ -2,7 +2,6 @@
 
 use hotberth_sdk::{Description, Settings, Span, Time};
 
-const HOUR: u64 = 3_600;
 /// Leases that end this close together are decided on together.
 const TICK: Span = Span::from_secs(10);
 
@@ -23,7 +22,7 @@ impl Config {
                 Span::from_secs(900),
                 "How long a job keeps its GPUs before it competes again",
             )
-            .parameter("window", Span::from_secs(12 * HOUR), "How far back a tenant's use counts")
+            .parameter("window", Span::from_hours(12), "How far back a tenant's use counts")
             .parameter(
                 "floor",
                 0.2,
@@ -31,12 +30,12 @@ impl Config {
             )
             .parameter(
                 "starvation",
-                Span::from_secs(6 * HOUR),
+                Span::from_hours(6),
                 "The wait after which a job leads its tenant's jobs",
             )
             .parameter(
                 "reserve_after",
-                Span::from_secs(72 * HOUR),
+                Span::from_hours(72),
                 "The wait after which GPUs are kept for a job as they come free",
             )
             .parameter(
@@ -47,26 +46,18 @@ impl Config {
     }
 
     pub fn read(settings: &Settings) -> Result<Self, String> {
-        let config = Self {
-            lease: settings.get("lease")?,
-            window: settings.get("window")?,
-            floor: settings.get("floor")?,
+        let month = Span::DAY * 31;
+        Ok(Self {
+            lease: settings.within("lease", Span::from_millis(100)..=month)?,
+            window: settings.within("window", Span::ZERO..=month)?,
+            floor: settings.within("floor", 0.0..=1.0)?,
             starvation: settings.get("starvation")?,
             reserve_after: settings.get("reserve_after")?,
             newcomers_pass: settings.get("newcomers_pass")?,
-        };
-        let month = Span::from_secs(31 * 24 * HOUR);
-        if !(Span(100_000)..=month).contains(&config.lease) || config.window > month {
-            return Err("`lease` must be from 100ms to 31d, and `window` 31d at most".into());
-        }
-        if !(0.0..=1.0).contains(&config.floor) {
-            return Err("`floor` must be from 0 to 1".into());
-        }
-        Ok(config)
+        })
     }
 
     pub fn tick_after(&self, time: Time) -> Time {
-        let tick = TICK.0.min(self.lease.0 / 10);
-        Time(time.0.checked_next_multiple_of(tick).unwrap_or(u64::MAX))
+        time.next_tick(TICK.min(self.lease / 10))
     }
 }

@@ -28,11 +28,7 @@ pub struct Astraea {
 
 impl Policy for Astraea {
     fn describe() -> Description {
-        Config::declare(Description::new(
-            "astraea",
-            env!("CARGO_PKG_VERSION"),
-            env!("CARGO_PKG_DESCRIPTION"),
-        ))
+        Config::declare(hotberth_sdk::description!())
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {
@@ -81,21 +77,20 @@ impl Policy for Astraea {
                 "the tenant with the lowest ratio goes first, and of its jobs the one with the lowest"
             }
         };
-        let mut explanation = Explanation::new(summary)
+        let lease_end = self.books.next_lease_end().filter(|_| job.is_waiting());
+        let explanation = Explanation::new(summary)
             .term("tenant's ratio of use to quota", standing.ratio())
             .term("tenant's quota in GPUs", account.quota)
             .term("tenant's GPUs on lease", standing.holds)
             .term("tenants ahead", tenants_ahead.count() as f64)
             .term("job's ratio of received to deserved", standing::job_ratio(job.id))
             .term("job's GPU-seconds received", usage.received)
-            .term("job's GPU-seconds deserved", usage.deserved);
-        if let Some(jobs) = jobs_ahead {
-            explanation = explanation.term("tenant's jobs ahead", jobs as f64);
-        }
-        if let Some(end) = self.books.next_lease_end().filter(|_| job.is_waiting()) {
-            explanation =
-                explanation.term("seconds until the next lease ends", (end - now).as_secs_f64());
-        }
+            .term("job's GPU-seconds deserved", usage.deserved)
+            .term("tenant's jobs ahead", jobs_ahead.map(|jobs| jobs as f64))
+            .term(
+                "seconds until the next lease ends",
+                lease_end.map(|end| (end - now).as_secs_f64()),
+            );
         Some(explanation)
     }
 }

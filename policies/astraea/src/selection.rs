@@ -231,9 +231,8 @@ impl<'a> Selection<'a> {
         };
 
         let mut holders: Vec<&Job> = cluster.jobs().filter(|job| job.holds_resources()).collect();
-        holders.sort_by_cached_key(|holder| {
-            books.lease_end(cluster, holder).unwrap_or(Time(u64::MAX))
-        });
+        holders
+            .sort_by_cached_key(|holder| books.lease_end(cluster, holder).unwrap_or(Time::NEVER));
         let Some((leaving, allocation)) = round.make_room(job, holders.into_iter()) else { return };
         if leaving
             .iter()
@@ -265,8 +264,7 @@ fn stop(cluster: &Cluster, job: &Job) -> Option<Action> {
     let progress = records::profile(job.id).and_then(|profile| profile.progress);
     Some(match progress.filter(|_| mode == StopMode::Checkpoint) {
         Some(progress) => {
-            let limit =
-                progress.epoch_time.map_or(Span::FOREVER, |time| Span(time.0.saturating_mul(2)));
+            let limit = progress.epoch_time.map_or(Span::FOREVER, |time| time * 2);
             Action::CheckpointAfterEpoch(job.id, limit)
         }
         None => Action::Stop(job.id, mode),

@@ -28,8 +28,7 @@ pub struct Standing {
 
 impl Standing {
     pub fn of(config: &Config, account: &Account, now: Time) -> Self {
-        let usage =
-            records::tenant_usage(&account.name, Time(now.0.saturating_sub(config.window.0)));
+        let usage = records::tenant_usage(&account.name, now - config.window);
         let (used, entitled) = usage.map_or((0.0, 0.0), |usage| (usage.received, usage.entitled));
         let lease_s = config.lease.as_secs_f64();
         Self {

@@ -21,21 +21,19 @@ pub struct Backfill {
 
 impl Policy for Backfill {
     fn describe() -> Description {
-        Description::new("backfill", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+        hotberth_sdk::description!()
             .parameter(
                 "patience",
-                Span::from_secs(3_600),
+                Span::from_hours(1),
                 "After waiting this long, a job is ahead of all that come later",
             )
             .parameter("depth", 50_i64, "How many jobs behind a blocked one are considered")
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {
-        let depth =
-            usize::try_from(settings.get::<i64>("depth")?).ok().filter(|&depth| depth <= 1_000);
         Ok(Self {
             patience: settings.get("patience")?,
-            depth: depth.ok_or("`depth` must be from 0 to 1000")?,
+            depth: settings.within("depth", 0..=1_000)?,
             queue: Queue::default(),
             running: Running::default(),
         })
@@ -83,7 +81,7 @@ impl Policy for Backfill {
 /// Urgent and short jobs get ahead, but never of one that has waited for longer than `patience`.
 fn handicap(job: &Job, patience: Span) -> Span {
     if job.request.urgent {
-        Span(0)
+        Span::ZERO
     } else {
         job.request.declared_time().unwrap_or(Span::FOREVER).min(patience)
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use hotberth_sdk::{Action, Allocation, Job, JobId, NodeId, Round, StopMode, Time};
 
 /// The end of a job that has declared no time, or has outrun its estimate.
-const UNKNOWN: Time = Time(u64::MAX);
+const UNKNOWN: Time = Time::NEVER;
 
 /// The jobs that hold resources, by when they should end.
 #[derive(Default)]
@@ -76,7 +76,7 @@ impl Running {
         let (cluster, end) = (round.cluster(), expected_end(job, round.now()));
         let mut at_risk = Vec::new();
         for Blocked { job: ahead, patient_until, reservation } in blocked {
-            if ahead.scope == job.scope || cluster.scope(ahead).overlaps(cluster.scope(job)) {
+            if cluster.compete(ahead, job) {
                 let reservation =
                     reservation.get_or_insert_with(|| self.reserve(round, ahead, *patient_until));
                 at_risk.extend(

@@ -18,25 +18,20 @@ pub struct Colocation {
 
 impl ServingPolicy for Colocation {
     fn describe() -> Description {
-        Description::new(
-            "colocation-serving",
-            env!("CARGO_PKG_VERSION"),
-            env!("CARGO_PKG_DESCRIPTION"),
-        )
-        .parameter(
-            "calm",
-            Span::from_secs(300),
-            "How long a service must be quiet before it leaves its GPU",
-        )
-        .parameter("fill", 0.8, "The part of a replica's capacity above which another is added")
-        .parameter("cores", true, "Whether quiet services move to cores at all")
+        hotberth_sdk::description!()
+            .parameter(
+                "calm",
+                Span::from_secs(300),
+                "How long a service must be quiet before it leaves its GPU",
+            )
+            .parameter("fill", 0.8, "The part of a replica's capacity above which another is added")
+            .parameter("cores", true, "Whether quiet services move to cores at all")
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {
-        let fill = Some(settings.get("fill")?).filter(|fill| (0.01..=1.0).contains(fill));
         let calm = if settings.get("cores")? { settings.get("calm")? } else { Span::FOREVER };
         Ok(Self {
-            placer: Placer::new(calm, fill.ok_or("`fill` must be from 0.01 to 1")?),
+            placer: Placer::new(calm, settings.within("fill", 0.01..=1.0)?),
             queues: Queues::default(),
         })
     }

@@ -14,7 +14,7 @@ pub struct Service<'a> {
 
 /// The time in which a batch gathers, and the most that it may then take.
 pub fn window(pool: &Pool, stream: &Stream) -> Span {
-    Span(pool.even_budget(stream).0 / 2)
+    pool.even_budget(stream) / 2
 }
 
 impl<'a> Service<'a> {

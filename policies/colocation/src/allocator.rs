@@ -140,7 +140,7 @@ impl Allocator {
         let stint = records::load(job.id).stint.filter(|stint| stint.cpus == held);
         let utilization = stint.map(|stint| stint.gpu_utilization);
         let Some(utilization) = utilization.filter(|&percent| percent >= IDLE_PERCENT) else {
-            tuning.pause = Span(tuning.pause.0.saturating_mul(2));
+            tuning.pause = tuning.pause * 2;
             if matches!(tuning.stage, Stage::Unseen) {
                 tuning.cores = job.request.cpus;
             }

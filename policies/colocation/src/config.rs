@@ -61,34 +61,22 @@ impl Config {
     }
 
     pub fn read(settings: &Settings) -> Result<Self, String> {
-        let whole = |name, least: u32, most: u32| {
-            let value = u32::try_from(settings.get::<i64>(name)?).ok();
-            value
-                .filter(|value| (least..=most).contains(value))
-                .ok_or_else(|| format!("`{name}` must be from {least} to {most}"))
-        };
+        let sensible = Span::from_millis(100)..=Span::from_hours(1);
         let config = Self {
             allocator: settings.get("allocator")?,
-            probe: settings.get("probe")?,
-            tolerance: settings.get("tolerance")?,
-            max_probes: whole("max_probes", 1, 1_000)?,
+            probe: settings.within("probe", sensible.clone())?,
+            tolerance: settings.within("tolerance", 0.0..=100.0)?,
+            max_probes: settings.within("max_probes", 1..=1_000)?,
             arrays: settings.get("arrays")?,
-            reserve: whole("reserve", 0, 1_000)?,
-            large: whole("large", 2, 1_000)?,
+            reserve: settings.within("reserve", 0..=1_000)?,
+            large: settings.within("large", 2..=1_000)?,
             patience: settings.get("patience")?,
             eliminator: settings.get("eliminator")?,
-            check: settings.get("check")?,
+            check: settings.within("check", sensible)?,
             contended: settings.get("contended")?,
             calm: settings.get("calm")?,
-            network_percent: whole("network_percent", 1, 100)? as u8,
+            network_percent: settings.within("network_percent", 1..=100)?,
         };
-        let sensible = Span(100_000)..=Span::from_secs(3_600);
-        if !sensible.contains(&config.probe) || !sensible.contains(&config.check) {
-            return Err("`probe` and `check` must be from 100ms to 1h".into());
-        }
-        if !(0.0..=100.0).contains(&config.tolerance) {
-            return Err("`tolerance` must be from 0 to 100".into());
-        }
         if !(0.0 < config.calm && config.calm <= config.contended && config.contended <= 1.0) {
             return Err("`calm` must be above 0, and `contended` from `calm` to 1".into());
         }

@@ -34,11 +34,7 @@ pub struct Colocation {
 
 impl Policy for Colocation {
     fn describe() -> Description {
-        Config::declare(Description::new(
-            "colocation",
-            env!("CARGO_PKG_VERSION"),
-            env!("CARGO_PKG_DESCRIPTION"),
-        ))
+        Config::declare(hotberth_sdk::description!())
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {
@@ -90,7 +86,7 @@ impl Colocation {
             .term("tenant's GPUs in this array", held.gpus as f64)
             .term("tenant's cores in this array", held.cpus as f64)
             .term("tenant's jobs ahead", turns.ahead_of(job.id).unwrap_or(0) as f64)
-            .term("cores to start with", cores.unwrap_or(job.request.cpus).into())
+            .term("cores to start with", f64::from(cores.unwrap_or(job.request.cpus)))
     }
 
     fn explain_cores(&self, cluster: &Cluster, job: &Job) -> Explanation {
@@ -103,18 +99,15 @@ impl Colocation {
         };
         let (load, node) =
             (records::load(job.id), job.status.allocation.first().map(|slot| slot.node));
-        let terms = [
-            ("cores asked for", Some(job.request.cpus.into())),
-            ("cores held", Some(job.cpus().into())),
-            ("GPU utilisation with those", load.stint.map(|stint| stint.gpu_utilization)),
-            ("memory traffic in GB/s", load.memory_traffic),
-            (
+        Explanation::new(summary)
+            .term("cores asked for", f64::from(job.request.cpus))
+            .term("cores held", f64::from(job.cpus()))
+            .term("GPU utilisation with those", load.stint.map(|stint| stint.gpu_utilization))
+            .term("memory traffic in GB/s", load.memory_traffic)
+            .term(
                 "part of its node's bandwidth in use",
                 node.and_then(|node| traffic::pressure(cluster, node)),
-            ),
-        ];
-        let known = terms.into_iter().filter_map(|(name, value)| Some((name, value?)));
-        known.fold(Explanation::new(summary), |all, (name, value)| all.term(name, value))
+            )
     }
 }
 

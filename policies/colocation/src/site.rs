@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use hotberth_sdk::{Action, Capabilities, Cluster, Job, Node, NodeId, Plan, Round};
+use hotberth_sdk::{Action, Capabilities, Cluster, Job, NodeId, Plan, Round};
 
 use crate::config::Config;
 use crate::pools::Pools;
@@ -121,12 +121,8 @@ impl Site {
     }
 }
 
-pub fn node(cluster: &Cluster, id: NodeId) -> &Node {
-    &cluster.nodes()[id.index()]
-}
-
 pub fn can(cluster: &Cluster, id: NodeId, capability: Capabilities) -> bool {
-    node(cluster, id).capabilities.contains(capability)
+    cluster.node(id).capabilities.contains(capability)
 }
 
 /// Whether it talks to other nodes, even to those of another scheduler.

@@ -2,12 +2,12 @@
 
 use hotberth_sdk::{Capabilities, Cluster, NodeId, records};
 
-use crate::site::{can, node};
+use crate::site::can;
 
 /// In GB/s; none unless the node also measures its traffic.
 pub fn capacity(cluster: &Cluster, id: NodeId) -> Option<f64> {
     let measures = can(cluster, id, Capabilities::MEASURE_MEMORY);
-    measures.then(|| node(cluster, id).attributes.amount("mem_bw_gbs"))?
+    measures.then(|| cluster.node(id).attributes.amount("mem_bw_gbs"))?
 }
 
 /// The part of the bandwidth that is in use.

@@ -18,7 +18,7 @@ pub struct Drf {
 
 impl Policy for Drf {
     fn describe() -> Description {
-        Description::new("drf", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+        hotberth_sdk::description!()
     }
 
     fn new(_: &Settings) -> Result<Self, String> {

@@ -8,7 +8,7 @@ pub struct Fifo(Queue<Time>);
 
 impl Policy for Fifo {
     fn describe() -> Description {
-        Description::new("fifo", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+        hotberth_sdk::description!()
     }
 
     fn new(_: &Settings) -> Result<Self, String> {

@@ -77,9 +77,8 @@ impl Binder {
             .filter(|own| mode != Packing::Off && job.request.share && !own.is_unsociable)?;
         let (cluster, gpus) = (round.cluster(), job.request.gpus);
         let nodes = &cluster.scope(job).nodes;
-        self.hosts
-            .range((gpus, Time(0), JobId(0))..=(gpus, Time(u64::MAX), JobId(u64::MAX)))
-            .find_map(|&(_, _, id)| {
+        self.hosts.range((gpus, Time(0), JobId(0))..=(gpus, Time::NEVER, JobId(u64::MAX))).find_map(
+            |&(_, _, id)| {
                 let other =
                     known.get(&id).filter(|other| id != job.id && suits(own, other, mode))?;
                 let host = cluster
@@ -91,7 +90,8 @@ impl Binder {
                     .is_some_and(|end| end >= round.now() && end - round.now() < NEARLY_DONE);
                 (!is_nearly_done && !other.is_unsociable && !round.has_plan_for(id))
                     .then(|| Some((id, round.place_beside(job, host)?)))?
-            })
+            },
+        )
     }
 
     /// Separates the pairs that have turned out badly, where one of the two has somewhere to go.

@@ -27,10 +27,11 @@ pub struct Config {
     pub estimator: bool,
     pub rising: Vec<String>,
     pub retrain: Span,
+    pub starvation: Span,
 }
 
 pub fn describe() -> Description {
-    Description::new("lucid", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+    hotberth_sdk::description!()
         .parameter(
             "profiling",
             true,
@@ -70,7 +71,8 @@ pub fn describe() -> Description {
             String::from("gpus,declared"),
             "Features with which the estimate may only rise",
         )
-        .parameter("retrain", Span::from_secs(7 * 86_400), "How often the models are trained anew")
+        .parameter("retrain", Span::DAY * 7, "How often the models are trained anew")
+        .parameter("starvation", Span::DAY * 14, "The wait after which room is kept for a job")
 }
 
 impl Config {
@@ -89,14 +91,11 @@ impl Config {
                 numbers.join(", ")
             ));
         }
-        let config = Self {
+        Ok(Self {
             profiling: settings.get("profiling")?,
             profile_time: settings.get("profile_time")?,
             profile_wide: settings.get("profile_wide")?,
-            profile_gpus: settings
-                .get::<i64>("profile_gpus")?
-                .try_into()
-                .map_err(|_| "`profile_gpus` must be a number of GPUs")?,
+            profile_gpus: settings.within("profile_gpus", 0..=1_000_000)?,
             packing: match settings.get::<String>("packing")?.as_str() {
                 "default" => Some(Packing::Default),
                 "apathetic" => Some(Packing::Apathetic),
@@ -106,15 +105,11 @@ impl Config {
             quiet_jobs: settings.get::<f64>("quiet_jobs")? as f32,
             busy_jobs: settings.get::<f64>("busy_jobs")? as f32,
             tree: Tree::parse(&settings.get::<String>("tree")?)?,
-            separate_below: settings.get("separate_below")?,
+            separate_below: settings.within("separate_below", 0.0..=1.0)?,
             estimator: settings.get("estimator")?,
             rising,
-            retrain: settings.get("retrain")?,
-        };
-        if !(0.0..=1.0).contains(&config.separate_below) || config.retrain < Span::from_secs(3_600)
-        {
-            return Err("`separate_below` must be from 0 to 1, and `retrain` at least 1h".into());
-        }
-        Ok(config)
+            retrain: settings.within("retrain", Span::from_hours(1)..=Span::DAY * 36_500)?,
+            starvation: settings.get("starvation")?,
+        })
     }
 }

@@ -83,6 +83,7 @@ impl Policy for Lucid {
 
     fn decide(&mut self, round: &mut Round) {
         self.follow(round);
+        round.serve_overdue(self.config.starvation);
         self.profile_in_place(round);
         if self.pool.scale(round, &self.queue, self.models.load[1], &self.config) {
             self.queue.stir();
@@ -106,16 +107,15 @@ impl Policy for Lucid {
         let mut explanation =
             self.queue.explain(cluster, job, &summary).unwrap_or_else(|| Explanation::new(summary));
         if self.config.estimator {
-            explanation =
-                explanation.term("estimated seconds", self.models.estimate_s(job, own.counters));
-            for (name, seconds) in self.models.terms(job, own.counters) {
-                explanation = explanation.term(format!("+ {name}"), seconds);
-            }
+            let terms = self.models.terms(job, own.counters).into_iter();
+            explanation = explanation
+                .term("estimated seconds", self.models.estimate_s(job, own.counters))
+                .terms(terms.map(|(name, seconds)| (format!("+ {name}"), seconds)));
         }
         Some(
             explanation
                 .term("priority, in GPU-seconds", own.gpu_seconds as f64)
-                .term("forecast of jobs per 10 minutes", self.models.load[0].into()),
+                .term("forecast of jobs per 10 minutes", f64::from(self.models.load[0])),
         )
     }
 
@@ -152,7 +152,7 @@ impl Lucid {
 
     /// A job is assessed when it arrives, and again when its counters come in.
     fn assess(&mut self, round: &Round, job: &Job) {
-        let has_run = job.is_running() || job.status.ran_for > Span(0);
+        let has_run = job.is_running() || job.status.ran_for > Span::ZERO;
         let earlier = self.known.get(&job.id);
         let profile = (has_run && earlier.is_none_or(|own| !own.was_seen_alone))
             .then(|| records::profile(job.id))

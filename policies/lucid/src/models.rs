@@ -15,7 +15,7 @@ const FORMAT: u32 = 1;
 const JOBS_FITTED: usize = 30_000;
 const FEWEST_JOBS: u64 = 50;
 /// For a job that declares no time, until there is a model.
-const GUESS: Span = Span::from_secs(3_600);
+const GUESS: Span = Span::from_hours(1);
 
 /// The policy's blob.
 #[derive(Serialize, Deserialize)]
@@ -50,7 +50,7 @@ pub fn train(now: Time, config: &Config) -> Option<Vec<u8>> {
         next_sequence = job.sequence + 1;
         arrivals.add(job.submitted, job.request.gpus);
         // One that was cancelled before it ran says nothing about durations.
-        if job.request.gpus > 0 && (job.ran_for > Span(0) || job.outcome != Outcome::Cancelled) {
+        if job.request.gpus > 0 && (job.ran_for > Span::ZERO || job.outcome != Outcome::Cancelled) {
             if jobs.len() == JOBS_FITTED {
                 jobs.pop_front();
             }

@@ -2,9 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use hotberth_sdk::{
-    Cluster, Job, JobId, NoRoom, NodeId, Onward, Plan, Queue, Round, Span, StopMode,
-};
+use hotberth_sdk::{Cluster, Job, JobId, NoRoom, NodeId, Onward, Plan, Queue, Round, StopMode};
 
 use crate::config::Config;
 
@@ -168,7 +166,7 @@ impl Pool {
         let (cluster, now) = (round.cluster(), round.now());
         // In a burst, everyone's turn is shorter.
         let limit = if self.queue.len() > 2 * CROWDED {
-            Span(config.profile_time.0 / 2)
+            config.profile_time / 2
         } else {
             config.profile_time
         };

@@ -46,8 +46,6 @@ impl Config {
     }
 
     pub fn read(settings: &Settings) -> Result<Self, String> {
-        let headroom = Some(settings.get("headroom")?).filter(|it| (0.0..=100.0).contains(it));
-        let spread = usize::try_from(settings.get::<i64>("spread")?);
         Ok(Self {
             discipline: match settings.get::<String>("dispatcher")?.as_str() {
                 "lazy" => Discipline::Lazy,
@@ -58,9 +56,9 @@ impl Config {
                 "fixed" => Routing::Fixed,
                 _ => Routing::Central,
             },
-            headroom: headroom.ok_or("`headroom` must be from 0 to 100")?,
+            headroom: settings.within("headroom", 0.0..=100.0)?,
             epoch: settings.get("epoch")?,
-            spread: spread.map_err(|_| "`spread` must be a count of replicas")?,
+            spread: settings.within("spread", 0..=1_000_000)?,
             margin: settings.get("margin")?,
             splits_latency: settings.get("latency_splitting")?,
             batches_prefixes: settings.get("prefix_batching")?,

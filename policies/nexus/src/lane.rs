@@ -54,12 +54,12 @@ impl Lane {
         let timely = &steps[..steps.partition_point(|step| step.latency <= longest)];
         let (step, throughput) = best(timely, head.rows, |_| queued)?;
 
-        let wait = |step: Step| Span(left.0.saturating_sub(self.slack.0 + step.latency.0));
+        let wait = |step: Step| left - self.slack - step.latency;
         let expected = |step| queued + (self.inflow * wait(step).0 as f64).floor();
         let (later, attainable) = best(timely, head.rows, expected)?;
         Some(Offer {
             rows: step.rows,
-            start_by: now + Span(left.0 - step.latency.0),
+            start_by: now + (left - step.latency),
             ripeness: throughput / attainable,
             ripe_at: now + wait(later),
         })

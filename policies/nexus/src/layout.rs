@@ -93,7 +93,7 @@ impl Layout {
         }
         let fastest = tables.values().flatten().min_by_key(|table| table.first().latency);
         let Some(fastest) = fastest else { return Vec::new() };
-        let longest = Span((tightest.0 as f64 * (BLOCKING * devices.len() as f64).max(0.5)) as u64);
+        let longest = tightest.mul_f64((BLOCKING * devices.len() as f64).max(0.5));
         let rate = session.demand(pool);
         let protected = efficient_batch(fastest, rate, session.budget, longest);
         let lane = self.open(config, session, fastest.clone(), rate, protected);
@@ -132,7 +132,7 @@ impl Layout {
         let lanes = devices.iter().filter_map(|device| {
             let (weight, table) = (weight(device)?, session.worst_table(pool, device.kind)?);
             let planned = plan.share(stream, device.id).filter(|share| share.rate > 0.0);
-            let saturating = table.largest_within(Span(session.budget.0 / 2));
+            let saturating = table.largest_within(session.budget / 2);
             let batch = planned.map(|it| it.batch).or(saturating.map(|it| it.rows)).unwrap_or(1);
             let seat = Seat { lane: self.lanes.len(), table: table.clone(), cap: batch };
             self.seats.entry(device.id).or_default().push(seat);
@@ -157,8 +157,8 @@ impl Layout {
             inflow: rate / 1e6,
             table,
             protected_rows: if config.discipline == Discipline::Lazy { 1 } else { batch },
-            reserve: Span(half_reserve.saturating_add(config.margin.0)),
-            slack: Span(half_reserve + (session.budget.0 as f64 * SLACK) as u64),
+            reserve: Span(half_reserve) + config.margin,
+            slack: Span(half_reserve) + session.budget.mul_f64(SLACK),
         });
         self.lanes.len() - 1
     }

@@ -16,11 +16,9 @@ mod splitting;
 #[cfg(test)]
 mod vectors;
 
-use std::collections::BTreeMap;
-
 use config::Config;
 use dispatcher::Dispatcher;
-use hotberth_sdk::serving::{Plan, Pool, Round, ServingPolicy, Stream, StreamId};
+use hotberth_sdk::serving::{Demands, Plan, Pool, Round, ServingPolicy};
 use hotberth_sdk::{Description, Settings, Span, Time};
 use sessions::Session;
 
@@ -40,15 +38,14 @@ pub struct Nexus {
 #[derive(Default)]
 struct Epoch {
     began: Time,
-    demands: BTreeMap<StreamId, f64>,
+    demands: Demands,
     sessions: Vec<Session>,
     plan: Plan,
 }
 
 impl ServingPolicy for Nexus {
     fn describe() -> Description {
-        let about = env!("CARGO_PKG_DESCRIPTION");
-        Config::declare(Description::new("nexus", env!("CARGO_PKG_VERSION"), about))
+        Config::declare(hotberth_sdk::description!())
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {
@@ -68,7 +65,7 @@ impl ServingPolicy for Nexus {
         let stages = budgets.iter().filter(|&(&id, _)| is_stage(id));
         let plan =
             Plan { reason, budgets: stages.map(|(&id, &time)| (id, time)).collect(), ..plan };
-        let demands = pool.streams().map(|stream| (stream.id, stream.demand())).collect();
+        let demands = Demands::of(pool);
         self.epoch = Epoch { began: pool.now(), demands, sessions, plan: plan.clone() };
         Some(plan)
     }
@@ -82,13 +79,13 @@ impl ServingPolicy for Nexus {
 impl Epoch {
     fn reason_to_end(&self, pool: &Pool, length: Span) -> Option<String> {
         let age = pool.now() - self.began;
-        let change = |stream: &Stream| Some(stream.demand() / self.demands.get(&stream.id)?);
         let moved = |has_moved: fn(f64) -> bool, how| {
-            let stream = pool.streams().find(|stream| change(stream).is_some_and(has_moved))?;
+            let stream =
+                pool.streams().find(|stream| self.demands.change(stream).is_some_and(has_moved))?;
             Some(format!("the load of {} has {how}", stream.name))
         };
         moved(|factor| factor > RISE, "risen")
-            .or_else(|| moved(|factor| factor < FALL, "fallen").filter(|_| age.0 >= length.0 / 3))
+            .or_else(|| moved(|factor| factor < FALL, "fallen").filter(|_| age >= length / 3))
             .or_else(|| (age >= length).then(|| "a new epoch".into()))
     }
 }

@@ -35,7 +35,7 @@ pub struct Resident {
 
 /// A request that just misses one batch waits for that and then for its own, so each gets half.
 pub fn saturating_batch(table: &Latencies, budget: Span) -> Option<Step> {
-    table.best_within(Span(budget.0 / 2))
+    table.best_within(budget / 2)
 }
 
 /// Packs the demands, each at `scale` times its rate, where `fit` says which have memory enough

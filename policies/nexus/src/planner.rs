@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use hotberth_sdk::Span;
 use hotberth_sdk::serving::{Availability, Device, Plan, Pool, Share};
 
 use crate::config::{Config, Routing};
@@ -129,7 +128,7 @@ impl<'a> Planner<'a> {
             .any(|stream| table.first().latency <= stream.target)
             .then_some(())?;
         // A target that cannot be met is planned as the tightest that can, so that some are on time.
-        let budget = need.session.budget.max(Span(2 * table.first().latency.0));
+        let budget = need.session.budget.max(table.first().latency * 2);
         let shares =
             self.previous.shares_of(need.session.streams[0]).filter(|(_, it)| it.rate > 0.0);
         let remainder = shares.min_by(|(_, a), (_, b)| a.rate.total_cmp(&b.rate));

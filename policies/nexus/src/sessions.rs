@@ -43,7 +43,7 @@ pub fn filled_in_time(
 }
 
 fn reserve(pool: &Pool, budgets: &BTreeMap<StreamId, Span>, stage: StreamId) -> Span {
-    let chain = |child: &Stream| Span(budgets[&child.id].0 + reserve(pool, budgets, child.id).0);
+    let chain = |child: &Stream| budgets[&child.id] + reserve(pool, budgets, child.id);
     pool.children(stage).map(chain).max().unwrap_or_default()
 }
 

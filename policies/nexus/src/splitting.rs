@@ -88,5 +88,5 @@ impl Stage {
 }
 
 fn time(target: Span, steps: usize) -> Span {
-    Span(target.0.saturating_mul(steps as u64) / STEPS as u64)
+    target * steps as u64 / STEPS as u64
 }

@@ -87,8 +87,8 @@ fn v6_early_drop_protects_the_planned_batch() {
             inflow: 0.0,
             table: table((1..=8).map(|rows| (rows, 20 + 5 * u64::from(rows)))),
             protected_rows,
-            reserve: Span(0),
-            slack: Span(0),
+            reserve: Span::ZERO,
+            slack: Span::ZERO,
         };
         for due in [10, 27, 42, 50, 60, 70] {
             let (id, stream, arrived, deadline) =

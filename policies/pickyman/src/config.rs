@@ -59,13 +59,11 @@ impl Config {
             "none" => Victims::None,
             _ => Victims::Cheapest,
         };
-        let (urgency, epoch_wait) = (settings.get("urgency")?, settings.get("epoch_wait")?);
-        if !(0.0..=1e9).contains(&urgency) || epoch_wait > Span::from_secs(3_600) {
-            return Err("`urgency` must be from 0 to 1e9, and `epoch_wait` 1h at most".into());
-        }
-        let max_preemptions = u32::try_from(settings.get::<i64>("max_preemptions")?);
-        let max_preemptions =
-            max_preemptions.map_err(|_| "`max_preemptions` must be from 0 to 4 billion")?;
-        Ok(Self { victims, urgency, max_preemptions, epoch_wait })
+        Ok(Self {
+            victims,
+            urgency: settings.within("urgency", 0.0..=1e9)?,
+            max_preemptions: settings.within("max_preemptions", 0..=u32::MAX)?,
+            epoch_wait: settings.within("epoch_wait", Span::ZERO..=Span::from_hours(1))?,
+        })
     }
 }

@@ -182,6 +182,6 @@ fn gpu_model<'a>(cluster: &'a Cluster, job: &Job) -> Option<&'a str> {
         .flat_map(|slot| slot.gpus.iter().map(|&index| (slot.node, index)));
     let mut places = own.chain(cluster.scope(job).nodes.iter().map(|&node| (node, 0)));
     places
-        .find_map(|(node, index)| cluster.nodes()[node.index()].gpus.get(index as usize))
+        .find_map(|(node, index)| cluster.node(node).gpus.get(index as usize))
         .map(|gpu| gpu.model.as_str())
 }

@@ -44,11 +44,7 @@ pub struct PickyMan {
 
 impl Policy for PickyMan {
     fn describe() -> Description {
-        Config::declare(Description::new(
-            "pickyman",
-            env!("CARGO_PKG_VERSION"),
-            env!("CARGO_PKG_DESCRIPTION"),
-        ))
+        Config::declare(hotberth_sdk::description!())
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {
@@ -89,13 +85,10 @@ impl Policy for PickyMan {
             (true, true) => "urgent jobs go first, in order of arrival",
             (false, _) => "normal jobs go in order of arrival, and make way for urgent ones",
         };
-        let mut explanation =
+        let explanation =
             self.queue.explain(cluster, job, summary).unwrap_or_else(|| Explanation::new(summary));
         let forecast = Forecast::of(&self.config, &self.database, cluster, job);
-        for (name, value) in weighed.into_iter().chain(forecast.terms()) {
-            explanation = explanation.term(name, value);
-        }
-        Some(explanation)
+        Some(explanation.terms(weighed).terms(forecast.terms()))
     }
 }
 
@@ -126,9 +119,7 @@ impl PickyMan {
             if searches == SEARCHES {
                 return;
             }
-            if stuck.iter().any(|ahead| {
-                ahead.scope == job.scope || cluster.scope(ahead).overlaps(cluster.scope(job))
-            }) {
+            if stuck.iter().any(|ahead| cluster.compete(ahead, job)) {
                 continue;
             }
             match round.lingering(leaving, |round| round.place(job)) {

@@ -2,34 +2,40 @@
 
 use hotberth_sdk::{Cluster, Description, Explanation, Job, Policy, Queue, Round, Settings, Span};
 
-/// The waiting jobs, by estimate or time limit; those with neither come last.
-#[derive(Default)]
-pub struct Sjf(Queue<Span>);
+/// See the module's description.
+pub struct Sjf {
+    starvation: Span,
+    /// By estimate or time limit; jobs with neither come last.
+    queue: Queue<Span>,
+}
 
 impl Policy for Sjf {
     fn describe() -> Description {
-        Description::new("sjf", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+        hotberth_sdk::description!().parameter(
+            "starvation",
+            Span::DAY * 14,
+            "The wait after which room is kept for a job",
+        )
     }
 
-    fn new(_: &Settings) -> Result<Self, String> {
-        Ok(Self::default())
+    fn new(settings: &Settings) -> Result<Self, String> {
+        Ok(Self { starvation: settings.get("starvation")?, queue: Queue::default() })
     }
 
     fn decide(&mut self, round: &mut Round) {
-        self.0.update(round, |job| job.request.declared_time().unwrap_or(Span::FOREVER));
-        self.0.start_strictly(round, "shortest in line");
+        self.queue.update(round, |job| job.request.declared_time().unwrap_or(Span::FOREVER));
+        round.serve_overdue(self.starvation);
+        self.queue.start_strictly(round, "shortest in line");
     }
 
     fn explain(&self, cluster: &Cluster, job: &Job) -> Option<Explanation> {
-        let Some(time) = job.request.declared_time() else {
-            return self.0.explain(
-                cluster,
-                job,
-                "it declares no time, so it follows all jobs that do",
-            );
+        let time = job.request.declared_time();
+        let summary = match time {
+            Some(_) => "jobs start shortest first",
+            None => "it declares no time, so it follows all jobs that do",
         };
-        let explanation = self.0.explain(cluster, job, "jobs start shortest first")?;
-        Some(explanation.term("declared seconds", time.as_secs_f64()))
+        let explanation = self.queue.explain(cluster, job, summary)?;
+        Some(explanation.term("declared seconds", time.map(Span::as_secs_f64)))
     }
 }
 

@@ -6,7 +6,7 @@ mod placement;
 use std::collections::BTreeMap;
 
 use hotberth_sdk::serving::{
-    Device, DeviceId, Plan, Pool, Queues, Round, ServingPolicy, Step, Stream, StreamId,
+    Demands, Device, DeviceId, Plan, Pool, Queues, Round, ServingPolicy, Step, Stream, StreamId,
 };
 use hotberth_sdk::{Description, Settings, Span, Time};
 
@@ -19,7 +19,7 @@ pub struct TimeoutBatch {
     batch_time: f64,
     headroom: f64,
     loads_everywhere: bool,
-    planned_demand: BTreeMap<StreamId, f64>,
+    planned: Demands,
     /// For each stream that is ready on each device.
     batchers: BTreeMap<(DeviceId, StreamId), Batcher>,
     queues: Queues,
@@ -32,7 +32,7 @@ struct Batcher {
 
 impl ServingPolicy for TimeoutBatch {
     fn describe() -> Description {
-        Description::new("timeout-batch", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+        hotberth_sdk::description!()
             .parameter("delay", 0.1, "How long a batch waits to fill, as a part of the target")
             .parameter("batch_time", 0.3, "How long a full batch may take, as a part of the target")
             .parameter("headroom", 0.5, "How much more load to plan for than there is")
@@ -44,30 +44,23 @@ impl ServingPolicy for TimeoutBatch {
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {
-        let within = |name, most: f64| {
-            let value = Some(settings.get(name)?).filter(|value| (0.0..=most).contains(value));
-            value.ok_or(format!("`{name}` must be from 0 to {most}"))
-        };
         Ok(Self {
-            delay: within("delay", 1.0)?,
-            batch_time: within("batch_time", 1.0)?,
-            headroom: within("headroom", 100.0)?,
+            delay: settings.within("delay", 0.0..=1.0)?,
+            batch_time: settings.within("batch_time", 0.0..=1.0)?,
+            headroom: settings.within("headroom", 0.0..=100.0)?,
             loads_everywhere: settings.get::<String>("placement")? == "everywhere",
-            planned_demand: BTreeMap::new(),
+            planned: Demands::default(),
             batchers: BTreeMap::new(),
             queues: Queues::default(),
         })
     }
 
     fn plan(&mut self, pool: &Pool, is_outdated: bool) -> Option<Plan> {
-        let is_steady = |stream: &Stream| {
-            let planned = self.planned_demand.get(&stream.id);
-            planned.is_some_and(|planned| STEADY.contains(&(stream.demand() / planned)))
-        };
+        let is_steady = |stream| self.planned.change(stream).is_some_and(|it| STEADY.contains(&it));
         if !is_outdated && pool.streams().all(is_steady) {
             return None;
         }
-        self.planned_demand = pool.streams().map(|stream| (stream.id, stream.demand())).collect();
+        self.planned = Demands::of(pool);
         let full_batch = |stream: &Stream, device: &Device| self.full_batch(pool, stream, device);
         let mut plan = placement::in_proportion(pool, self.headroom, full_batch);
         if self.loads_everywhere {
@@ -90,7 +83,7 @@ impl ServingPolicy for TimeoutBatch {
 impl TimeoutBatch {
     fn full_batch(&self, pool: &Pool, stream: &Stream, device: &Device) -> Option<Step> {
         let table = pool.table(stream, device.kind)?;
-        let limit = part_of(pool.even_budget(stream), self.batch_time);
+        let limit = pool.even_budget(stream).mul_f64(self.batch_time);
         Some(table.largest_within(limit).unwrap_or(table.first()))
     }
 
@@ -99,7 +92,7 @@ impl TimeoutBatch {
         let ready = pairs.filter(|(device, stream)| pool.latency(stream.id, device, 1).is_some());
         let batchers = ready.filter_map(|(device, stream)| {
             let full = self.full_batch(pool, stream, device)?.rows;
-            let delay = part_of(pool.even_budget(stream), self.delay);
+            let delay = pool.even_budget(stream).mul_f64(self.delay);
             Some(((device.id, stream.id), Batcher { full, delay }))
         });
         batchers.collect()
@@ -122,10 +115,6 @@ impl TimeoutBatch {
             round.run(device.id, queue.take(rows));
         }
     }
-}
-
-fn part_of(span: Span, fraction: f64) -> Span {
-    Span((span.0 as f64 * fraction) as u64)
 }
 
 hotberth_sdk::export_serving_policy!(TimeoutBatch);

@@ -15,29 +15,30 @@ use hotberth_sdk::{
 pub struct Tiresias {
     threshold_gpu_s: f64,
     interval: Span,
+    starvation: Span,
     /// The next tick at which the choice could come out otherwise.
     due: Option<Time>,
 }
 
 impl Policy for Tiresias {
     fn describe() -> Description {
-        Description::new("tiresias", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+        hotberth_sdk::description!()
             .parameter(
                 "threshold",
                 18_000.0,
                 "The GPU-seconds of service after which a job is in the low class",
             )
             .parameter("interval", Span::from_secs(60), "The time between ticks")
+            .parameter("starvation", Span::DAY * 14, "The wait after which room is kept for a job")
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {
-        let (threshold_gpu_s, interval) = (settings.get("threshold")?, settings.get("interval")?);
-        if threshold_gpu_s < 0.0 || !(Span(1_000)..=Span::from_secs(3_600)).contains(&interval) {
-            return Err(
-                "`threshold` must not be negative, and `interval` must be from 1ms to 1h".into()
-            );
-        }
-        Ok(Self { threshold_gpu_s, interval, due: None })
+        Ok(Self {
+            threshold_gpu_s: settings.within("threshold", 0.0..=1e15)?,
+            interval: settings.within("interval", Span::from_millis(1)..=Span::from_hours(1))?,
+            starvation: settings.get("starvation")?,
+            due: None,
+        })
     }
 
     fn decide(&mut self, round: &mut Round) {
@@ -69,6 +70,7 @@ impl Policy for Tiresias {
 impl Tiresias {
     fn tick(&mut self, round: &mut Round) {
         let (cluster, now) = (round.cluster(), round.now());
+        round.serve_overdue(self.starvation);
         let islands = cluster.islands(|_| true);
         let mut budget = Budget::new(cluster);
         let mut contested = vec![false; islands.len()];
@@ -97,6 +99,9 @@ impl Tiresias {
 
         let mut chosen = Vec::new();
         for job in classes.concat() {
+            if round.provides_for(job.id) {
+                continue;
+            }
             // Nobody is stopped for a job that could not start anyway.
             let obstacle = job.is_waiting().then(|| round.place(job).err()).flatten();
             if let Some(hopeless @ (NoRoom::OutOfService | NoRoom::OverLimit)) = obstacle {
@@ -125,7 +130,7 @@ impl Tiresias {
 
     /// At the first tick from then on, if not before.
     fn look_again(&mut self, from: Time) {
-        let tick = Time(from.0.checked_next_multiple_of(self.interval.0).unwrap_or(u64::MAX));
+        let tick = from.next_tick(self.interval);
         self.due = Some(self.due.map_or(tick, |due| due.min(tick)));
     }
 }

@@ -3,17 +3,13 @@
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
-use std::mem::take;
 
 use bindings::exports::hotberth::policy::serving_scheduler;
 pub(crate) use bindings::hotberth::policy as wit;
 use wit::serving_decisions::{Event, Orders, Plan};
 
-use super::round::News;
-use super::{
-    Availability, Device, DeviceId, GroupId, ModelId, Pool, RequestId, Round, ServingPolicy,
-    Stream, StreamId,
-};
+use super::ServingPolicy;
+use super::mirror::Mirror;
 use crate::guest::wit::base;
 use crate::guest::{plugin, report_panics};
 use crate::{Settings, Time};
@@ -38,12 +34,7 @@ pub mod bindings {
 /// A policy with the mirror that the SDK keeps for it.
 struct Instance<P> {
     policy: P,
-    pool: Pool,
-    /// Since the last dispatch.
-    news: News,
-    /// Held devices without a batch, in order.
-    idle: Vec<DeviceId>,
-    is_plan_outdated: bool,
+    mirror: Mirror,
 }
 
 /// Hides the policy's type, since a static cannot be generic.
@@ -54,98 +45,13 @@ trait Scheduler {
 
 impl<P: ServingPolicy> Scheduler for Instance<P> {
     fn plan(&mut self, now: Time, events: Vec<Event>) -> Option<Plan> {
-        self.catch_up(now, events);
-        self.policy.plan(&self.pool, take(&mut self.is_plan_outdated)).map(Into::into)
+        self.mirror.catch_up(now, events);
+        self.mirror.plan(&mut self.policy).map(Into::into)
     }
 
     fn dispatch(&mut self, now: Time, events: Vec<Event>) -> Orders {
-        self.catch_up(now, events);
-        self.news.settle();
-        let mut round = Round::new(&self.pool, &self.news, &mut self.idle);
-        self.policy.dispatch(&mut round);
-        let orders = round.finish();
-        self.news.clear();
-        orders
-    }
-}
-
-impl<P> Instance<P> {
-    fn catch_up(&mut self, now: Time, events: Vec<Event>) {
-        self.pool.now = now;
-        for event in events {
-            match event {
-                Event::Arrived(request) => self.news.arrivals.push(request.into()),
-                Event::Left(id) => self.news.departures.push(RequestId(id)),
-                Event::Busy((device, _)) => self.set_idle(DeviceId(device), false),
-                Event::Finished((device, _)) => self.set_idle(DeviceId(device), true),
-                change => self.learn(change),
-            }
-        }
-    }
-
-    fn learn(&mut self, change: Event) {
-        self.news.has_pool_changed = true;
-        self.is_plan_outdated |= !matches!(
-            change,
-            Event::DeviceChanged(_) | Event::ReplicaChanged(_) | Event::Measured(_)
-        );
-        let Pool { kinds, devices, models, groups, streams, .. } = &mut self.pool;
-        match change {
-            Event::DeviceChanged(device) => {
-                let device = kinds.device(device);
-                self.update_device(device);
-            }
-            Event::DeviceRemoved(id) => {
-                devices.remove(&DeviceId(id));
-                self.set_idle(DeviceId(id), false);
-            }
-            Event::ModelChanged(model) => _ = models.insert(ModelId(model.id), model.into()),
-            Event::ModelRemoved(id) => _ = models.remove(&ModelId(id)),
-            Event::GroupChanged(group) => _ = groups.insert(GroupId(group.id), kinds.group(group)),
-            Event::GroupRemoved(id) => _ = groups.remove(&GroupId(id)),
-            Event::StreamChanged(stream) => {
-                let stream = kinds.stream(stream);
-                let load = streams.get(&stream.id).map(|old| old.load).unwrap_or_default();
-                streams.insert(stream.id, Stream { load, ..stream });
-            }
-            Event::StreamRemoved(id) => _ = streams.remove(&StreamId(id)),
-            Event::ReplicaChanged((device, model, state)) => {
-                let Some(device) = devices.get_mut(&DeviceId(device)) else { return };
-                match state {
-                    Some(state) => device.replicas.insert(ModelId(model), state),
-                    None => device.replicas.remove(&ModelId(model)),
-                };
-            }
-            Event::Measured(load) => {
-                streams.entry(StreamId(load.stream)).and_modify(|it| it.load = load.into());
-            }
-            _ => {}
-        }
-    }
-
-    fn update_device(&mut self, mut device: Device) {
-        let old = self.pool.devices.remove(&device.id);
-        let is_held = device.availability == Availability::Held;
-        let was_held = old.as_ref().is_some_and(|old| old.availability == Availability::Held);
-        if is_held != was_held {
-            self.set_idle(device.id, is_held);
-        }
-        let is_as_planned = old.as_ref().is_some_and(|old| {
-            (old.kind, old.memory) == (device.kind, device.memory)
-                && old.availability != Availability::Unusable
-                && (is_held || (was_held && device.availability == Availability::Free))
-        });
-        self.is_plan_outdated |= !is_as_planned;
-        device.replicas = old.map(|old| old.replicas).unwrap_or_default();
-        self.pool.devices.insert(device.id, device);
-    }
-
-    fn set_idle(&mut self, device: DeviceId, is_idle: bool) {
-        match (self.idle.binary_search(&device), is_idle) {
-            (Err(position), true) => self.idle.insert(position, device),
-            (Ok(position), false) => _ = self.idle.remove(position),
-            _ => {}
-        }
+        self.mirror.catch_up(now, events);
+        self.mirror.round(|round| self.policy.dispatch(round))
     }
 }
 
@@ -170,13 +76,8 @@ impl<P: ServingPolicy> plugin::Guest for Guest<P> {
 
     fn configure(settings: Vec<base::Setting>) -> Result<(), String> {
         report_panics();
-        INSTANCE.set(Some(Box::new(Instance {
-            policy: P::new(&Settings(settings))?,
-            pool: Pool::default(),
-            news: News::default(),
-            idle: Vec::new(),
-            is_plan_outdated: true,
-        })));
+        let policy = P::new(&Settings(settings))?;
+        INSTANCE.set(Some(Box::new(Instance { policy, mirror: Mirror::new() })));
         Ok(())
     }
 }

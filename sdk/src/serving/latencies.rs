@@ -63,8 +63,10 @@ impl Latencies {
         let mut sizes: Vec<u32> = self.0.iter().chain(&next.0).map(|step| step.rows).collect();
         sizes.sort_unstable();
         sizes.dedup();
-        Self::new(sizes.into_iter().filter_map(|rows| {
-            Some(Step { rows, latency: Span(self.of(rows)?.0.saturating_add(next.of(rows)?.0)) })
-        }))
+        Self::new(
+            sizes
+                .into_iter()
+                .filter_map(|rows| Some(Step { rows, latency: self.of(rows)? + next.of(rows)? })),
+        )
     }
 }

@@ -45,18 +45,28 @@
 //!
 //! hotberth_sdk::export_serving_policy!(Singly);
 //! ```
+//!
+//! # The examples
+//!
+//! Most examples run in one `round`, on a `pool` of two GPUs. The first is `gpu`, which is idle and has
+//! the model of `stream`. That has a target of 100 ms and a load of 50 rows a second, and its batches of
+//! 1, 4 and 8 rows take 10, 16 and 40 ms. Three requests have just arrived.
 
 mod convert;
+mod demands;
 mod latencies;
+mod mirror;
 mod plan;
 mod pool;
 mod queue;
 mod round;
 mod stream;
+pub mod testing;
 
 #[doc(hidden)]
 pub mod guest;
 
+pub use demands::Demands;
 pub use guest::wit::pool::{Availability, DeviceClass, ReplicaState};
 pub use latencies::{Latencies, Step};
 pub use plan::{Placement, Plan, Share};

@@ -46,6 +46,22 @@ impl Plan {
         Self { reason: reason.into(), ..Self::default() }
     }
 
+    /// Gives each stream the device that has the fewest others. It stays where it is loaded.
+    pub fn one_replica_each(pool: &Pool) -> Self {
+        let mut plan = Self::new("one replica each");
+        for stream in pool.streams() {
+            let mut devices = pool.devices_for(stream);
+            devices.sort_by_key(|it| {
+                (plan.shares_on(it.id).len(), !it.replicas.contains_key(&stream.model))
+            });
+            let share = Share { stream: stream.id, batch: 1, rate: stream.demand() };
+            if !devices.iter().any(|device| plan.add(pool, device, share)) {
+                plan.unplaced.insert(stream.id, stream.demand());
+            }
+        }
+        plan
+    }
+
     /// Adds the share if the host would accept it there, and says whether it did.
     pub fn add(&mut self, pool: &Pool, device: &Device, share: Share) -> bool {
         let residents = || self.shares_on(device.id).iter().map(|resident| resident.stream);

@@ -105,7 +105,7 @@ impl Pool {
     /// Its part of its query's target, were that split evenly over the query's longest chain.
     pub fn even_budget(&self, stream: &Stream) -> Span {
         let lineage = std::iter::successors(Some(stream), |stage| self.stream(stage.parent?));
-        Span(stream.target.0 / self.longest_chain(lineage.last().unwrap_or(stream)))
+        stream.target / self.longest_chain(lineage.last().unwrap_or(stream))
     }
 
     fn longest_chain(&self, from: &Stream) -> u64 {
@@ -143,7 +143,7 @@ impl Pool {
         self.models_of(stream).all(|model| device.serves(model)).then_some(())?;
         let own = stream.profiles.on(device.kind)?.of(rows)?;
         let Some(group) = self.group_of(stream) else { return Some(own) };
-        Some(Span(own.0.saturating_add(group.profiles.on(device.kind)?.of(rows)?.0)))
+        Some(own + group.profiles.on(device.kind)?.of(rows)?)
     }
 
     /// Whether a plan may put the stream on the device, were that empty.

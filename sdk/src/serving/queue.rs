@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{Round, StreamId};
+use super::{Device, Pool, Round, StreamId};
 use crate::Time;
 
 /// Grows with each submission, so it breaks ties in arrival order.
@@ -102,6 +102,29 @@ impl Queues {
         for &request in round.arrivals() {
             self.0.entry(request.stream).or_default().push(request);
         }
+    }
+
+    /// Takes a batch from the queue, of those that the device can serve, whose first request is due
+    /// soonest. It has at most `max_rows`, unless that request alone has more.
+    pub fn take_most_urgent(
+        &mut self,
+        pool: &Pool,
+        device: &Device,
+        max_rows: u32,
+    ) -> Vec<Request> {
+        let offers = self.iter_mut().filter_map(|(id, queue)| {
+            let first = *queue.first()?;
+            pool.latency(id, device, first.rows)?;
+            Some((first, queue))
+        });
+        let batch = offers.min_by_key(|(first, _)| (first.deadline, first.id)).and_then(
+            |(first, queue)| {
+                let largest =
+                    pool.table(pool.stream(first.stream)?, device.kind)?.steps().last()?.rows;
+                Some(queue.take(max_rows.min(largest).max(first.rows)).collect())
+            },
+        );
+        batch.unwrap_or_default()
     }
 
     /// Those that are not empty, in order of stream.

@@ -1,5 +1,6 @@
 //! Serves one request at a time until the time given as `from`, then commits the fault it was set to.
 
+use std::collections::HashSet;
 use std::hint::black_box;
 
 use hotberth_sdk::serving::{
@@ -25,6 +26,10 @@ const FAULTS: &[&str] = &[
     "trap-in-plan",
     "overfill",
     "never-place",
+    "place-one",
+    "hash-order",
+    "leak",
+    "quadratic",
 ];
 
 /// See the crate's description.
@@ -32,18 +37,26 @@ pub struct Faulty {
     fault: String,
     from: Time,
     queues: Queues,
+    diary: Vec<Request>,
 }
 
 impl ServingPolicy for Faulty {
     fn describe() -> Description {
-        Description::new("faulty-serving", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
-            .choice("fault", FAULTS, "What goes wrong")
-            .parameter("from", Span(0), "When it starts to")
+        hotberth_sdk::description!().choice("fault", FAULTS, "What goes wrong").parameter(
+            "from",
+            Span::ZERO,
+            "When it starts to",
+        )
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {
         let from = Time(0) + settings.get("from")?;
-        Ok(Self { fault: settings.get("fault")?, from, queues: Queues::default() })
+        Ok(Self {
+            fault: settings.get("fault")?,
+            from,
+            queues: Queues::default(),
+            diary: Vec::new(),
+        })
     }
 
     fn plan(&mut self, pool: &Pool, _: bool) -> Option<Plan> {
@@ -56,6 +69,16 @@ impl ServingPolicy for Faulty {
                 plan.placements.insert(pool.devices().next()?.id, placement);
             }
             "never-place" => {}
+            "place-one" => {
+                plan = Plan::one_replica_each(pool);
+                plan.placements = plan.placements.into_iter().take(1).collect();
+            }
+            "hash-order" => {
+                let devices: HashSet<_> = pool.devices().map(|device| device.id).collect();
+                let devices = devices.into_iter().filter_map(|id| pool.device(id));
+                shares.zip(devices).for_each(|(it, device)| _ = plan.add(pool, device, it));
+            }
+            "leak" | "quadratic" => plan = Plan::one_replica_each(pool),
             _ => shares.zip(pool.devices()).for_each(|(it, device)| _ = plan.add(pool, device, it)),
         }
         Some(plan)
@@ -64,6 +87,15 @@ impl ServingPolicy for Faulty {
     fn dispatch(&mut self, round: &mut Round) {
         self.queues.update(round);
         let (pool, fault) = (round.pool(), self.fault_at(round.now()).to_owned());
+        match (fault.as_str(), round.arrivals()) {
+            ("leak", arrivals) => self.diary.extend(arrivals),
+            ("quadratic", arrivals) => arrivals.iter().for_each(|request| {
+                black_box(
+                    arrivals.iter().filter(|other| other.deadline < request.deadline).count(),
+                );
+            }),
+            _ => {}
+        }
         for device in round.idle_devices() {
             let mut queues: Vec<_> = self.queues.iter_mut().collect();
             let is_here = |stream| pool.latency(stream, device, 1).is_some();

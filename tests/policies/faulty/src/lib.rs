@@ -1,4 +1,7 @@
 //! Behaves as FIFO until it sees a job named `trigger`, then commits the fault it was set to.
+//! The subtle faults, which only `policy check` finds, need no trigger.
+
+mod subtle;
 
 use std::hint::black_box;
 
@@ -24,6 +27,15 @@ const FAULTS: &[&str] = &[
     "loop-in-explain",
     "loop-in-configure",
     "trap-in-train",
+    "ignore-lost-gpus",
+    "trust-old-ids",
+    "forget-on-restart",
+    "newest-first",
+    "never-reserve",
+    "thrash",
+    "hash-order",
+    "leak",
+    "quadratic",
 ];
 
 /// See the crate's description.
@@ -31,11 +43,12 @@ pub struct Faulty {
     fault: String,
     queue: Queue<Time>,
     has_trained: bool,
+    subtle: subtle::Subtle,
 }
 
 impl Policy for Faulty {
     fn describe() -> Description {
-        Description::new("faulty", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION"))
+        hotberth_sdk::description!()
             .choice("fault", FAULTS, "What goes wrong")
             .parameter("count", 1_i64, "Refused if negative")
             .parameter("ratio", 0.5, "Unused")
@@ -51,10 +64,18 @@ impl Policy for Faulty {
         if settings.get::<i64>("count")? < 0 {
             return Err("count must not be negative".into());
         }
-        Ok(Self { fault, queue: Queue::default(), has_trained: false })
+        Ok(Self {
+            fault,
+            queue: Queue::default(),
+            has_trained: false,
+            subtle: subtle::Subtle::default(),
+        })
     }
 
     fn decide(&mut self, round: &mut Round) {
+        if self.subtle.decide(&self.fault, round) {
+            return;
+        }
         self.queue.update(round, |job| job.submitted);
         let triggered = round.cluster().jobs().any(|job| job.request.name == "trigger");
         let first_gpu = || vec![Slot { node: NodeId(0), gpus: vec![0], cpus: 0 }];

@@ -12,7 +12,7 @@ pub struct Pushy {
 
 impl Policy for Pushy {
     fn describe() -> Description {
-        Description::new("pushy", env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION")).choice(
+        hotberth_sdk::description!().choice(
             "mode",
             &["urgent", "flip", "misplace", "pack"],
             "urgent: urgent jobs preempt; flip: every job does; misplace: they preempt for a node that does not \
@@ -77,11 +77,10 @@ impl Policy for Pushy {
                 Some(f64::from(cluster.nodes()[0].capabilities.contains(Capabilities::FREEZE))),
             ),
         ];
-        let known = terms.into_iter().filter_map(|(name, value)| Some((name, value?)));
         Some(
-            known.fold(Explanation::new("from the records"), |all, (name, value)| {
-                all.term(name, value)
-            }),
+            terms
+                .into_iter()
+                .fold(Explanation::new("from the records"), |all, (name, it)| all.term(name, it)),
         )
     }
 }

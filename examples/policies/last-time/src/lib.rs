@@ -1,0 +1,57 @@
+//! Learn from the jobs that have ended, and show the numbers to whoever runs `hotberth why`.
+
+use std::collections::BTreeMap;
+
+use hotberth_sdk::{
+    Cluster, Description, Explanation, Job, Outcome, Policy, Queue, Round, Settings, Span, records,
+};
+
+/// Users choose names freely, so memory must not grow with them.
+const NAMES_KEPT: usize = 1_000;
+
+/// See the module's description.
+#[derive(Default)]
+pub struct LastTime {
+    took: BTreeMap<String, Span>,
+    /// How far the history has been read.
+    next_sequence: u64,
+    queue: Queue<Span>,
+}
+
+impl Policy for LastTime {
+    fn describe() -> Description {
+        hotberth_sdk::description!()
+    }
+
+    fn new(_: &Settings) -> Result<Self, String> {
+        Ok(Self::default())
+    }
+
+    fn decide(&mut self, round: &mut Round) {
+        for past in records::history(self.next_sequence) {
+            self.next_sequence = past.sequence + 1;
+            if self.took.len() == NAMES_KEPT {
+                self.took.pop_first();
+            }
+            if past.outcome == Outcome::Completed {
+                self.took.insert(past.request.name, past.ran_for);
+            }
+        }
+        // A job with a new name gets the benefit of the doubt.
+        self.queue
+            .update(round, |job| self.took.get(&job.request.name).copied().unwrap_or(Span::ZERO));
+        round.serve_overdue(Span::DAY);
+        self.queue.start_strictly(round, "the shortest, going by last time");
+    }
+
+    fn explain(&self, cluster: &Cluster, job: &Job) -> Option<Explanation> {
+        let took = self.took.get(&job.request.name).map(|span| span.as_secs_f64());
+        Some(
+            self.queue
+                .explain(cluster, job, "short jobs go first")?
+                .term("seconds last time", took),
+        )
+    }
+}
+
+hotberth_sdk::export_policy!(LastTime);

@@ -1,0 +1,192 @@
+//! Test a serving policy natively, with `cargo test`. [`story`](crate::testing::story) plays its
+//! scenario files.
+
+use super::guest::wit::pool as wit;
+use super::guest::wit::serving_decisions::{Event, Part};
+use super::mirror::Mirror;
+use super::{
+    Availability, Device, DeviceClass, DeviceId, Plan, Pool, ReplicaState, RequestId, Round,
+    ServingPolicy, Stream, StreamId,
+};
+use crate::{Span, Time};
+
+const KIND: &str = "simulated GPU";
+
+/// A stand-in for the host, which loads models at once and checks no answer: for that, write a
+/// scenario. Memory is no constraint.
+pub struct Bench {
+    mirror: Mirror,
+    requests: u64,
+}
+
+/// What a policy ordered in one round.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Orders {
+    /// Each with its device.
+    pub batches: Vec<(DeviceId, Vec<RequestId>)>,
+    /// The requests that it gave up on.
+    pub shed: Vec<RequestId>,
+    /// When it wants another round.
+    pub wake_at: Option<Time>,
+}
+
+impl Orders {
+    /// The requests of all its batches, in order.
+    pub fn started(&self) -> Vec<RequestId> {
+        self.batches.iter().flat_map(|(_, requests)| requests).copied().collect()
+    }
+}
+
+impl Bench {
+    /// With so many free GPUs, at time zero.
+    pub fn new(gpus: u32) -> Self {
+        let mut bench = Self { mirror: Mirror::new(), requests: 0 };
+        (0..gpus).for_each(|id| bench.set_gpu(DeviceId(id), Availability::Free));
+        bench
+    }
+
+    /// As the next call will see it.
+    pub fn pool(&self) -> &Pool {
+        &self.mirror.pool
+    }
+
+    /// Adds a stream with a model of its own. `steps` are batch sizes with their milliseconds.
+    pub fn stream(&mut self, target_ms: u64, steps: &[(u32, u64)]) -> StreamId {
+        let id = self.pool().streams().count() as u32;
+        let (name, attributes) = (format!("stream-{id}"), Vec::new());
+        let model = wit::Model { id, name: name.clone(), memory: 1_000, load_time: 0, attributes };
+        self.tell(Event::ModelChanged(model));
+        let steps =
+            steps.iter().map(|&(rows, ms)| wit::Step { rows, latency: Span::from_millis(ms).0 });
+        self.tell(Event::StreamChanged(wit::Stream {
+            id,
+            name,
+            model: id,
+            group: None,
+            parent: None,
+            target: Span::from_millis(target_ms).0,
+            profiles: vec![wit::Profile { kind: KIND.into(), steps: steps.collect() }],
+            attributes: Vec::new(),
+        }));
+        StreamId(id)
+    }
+
+    /// Reports a stream's load, in rows per second.
+    pub fn measure(&mut self, stream: StreamId, rate: f64) {
+        let rate = Some(rate);
+        self.tell(Event::Measured(wit::Load {
+            stream: stream.0,
+            rate,
+            recent_rate: rate,
+            recent_misses: 0,
+        }));
+    }
+
+    /// Queues a request of one row, which is due after its stream's target.
+    pub fn request(&mut self, stream: StreamId) -> RequestId {
+        let (id, now) = (self.requests, self.pool().now());
+        let deadline = (now + self.pool().stream(stream).map_or(Span::ZERO, |it| it.target)).0;
+        self.requests += 1;
+        self.tell(Event::Arrived(wit::Request {
+            id,
+            stream: stream.0,
+            rows: 1,
+            arrived: now.0,
+            began: now.0,
+            deadline,
+        }));
+        RequestId(id)
+    }
+
+    /// Takes a queued request away, as its expiry would.
+    pub fn withdraw(&mut self, request: RequestId) {
+        self.tell(Event::Left(request.0));
+    }
+
+    /// Ends a device's batch.
+    pub fn finish(&mut self, device: DeviceId) {
+        self.tell(Event::Finished((device.0, None)));
+    }
+
+    /// Lets time pass.
+    pub fn pass(&mut self, span: Span) {
+        self.mirror.pool.now = self.pool().now() + span;
+    }
+
+    /// Loads and unloads models, until they are as a plan has them.
+    pub fn load(&mut self, plan: &Plan) {
+        for device in self.pool().devices().cloned().collect::<Vec<_>>() {
+            // Each stream's model has the same number.
+            let wanted: Vec<_> = plan.shares_on(device.id).iter().map(|it| it.stream.0).collect();
+            for model in device.replicas.keys().filter(|model| !wanted.contains(&model.0)) {
+                self.tell(Event::ReplicaChanged((device.id.0, model.0, None)));
+            }
+            let availability =
+                if wanted.is_empty() { Availability::Free } else { Availability::Held };
+            if availability != device.availability {
+                self.set_gpu(device.id, availability);
+            }
+            for model in wanted {
+                self.tell(Event::ReplicaChanged((device.id.0, model, Some(ReplicaState::Ready))));
+            }
+        }
+    }
+
+    /// Asks the policy for a plan, loads that, and has the policy dispatch.
+    pub fn decide(&mut self, policy: &mut impl ServingPolicy) -> Orders {
+        self.mirror.plan(policy).inspect(|plan| self.load(plan));
+        self.round(|round| policy.dispatch(round))
+    }
+
+    /// One round of dispatch, with a closure for the policy.
+    pub fn round(&mut self, dispatch: impl FnOnce(&mut Round)) -> Orders {
+        let orders = self.mirror.round(dispatch);
+        let ids = |parts: Vec<Part>| {
+            parts.into_iter().flat_map(|it| it.requests).map(RequestId).collect()
+        };
+        Orders {
+            batches: orders
+                .batches
+                .into_iter()
+                .map(|it| (DeviceId(it.device), ids(it.parts)))
+                .collect(),
+            shed: ids(orders.drops),
+            wake_at: orders.wake_at.map(Time),
+        }
+    }
+
+    fn set_gpu(&mut self, DeviceId(id): DeviceId, availability: Availability) {
+        let (name, kind, class) = (format!("gpu{id}"), KIND.into(), DeviceClass::Gpu);
+        let device = wit::Device {
+            id,
+            name,
+            kind,
+            class,
+            memory: None,
+            availability,
+            attributes: Vec::new(),
+        };
+        self.tell(Event::DeviceChanged(device));
+    }
+
+    fn tell(&mut self, event: Event) {
+        self.mirror.catch_up(self.pool().now(), vec![event]);
+    }
+}
+
+/// Plays a round in the scene of the documentation's examples, which the parent module describes.
+#[doc(hidden)]
+pub fn example(
+    dispatch: impl for<'a> FnOnce(&mut Round<'a>, &'a Pool, &'a Device, &'a Stream),
+) -> Orders {
+    let mut bench = Bench::new(2);
+    let stream = bench.stream(100, &[(1, 10), (4, 16), (8, 40)]);
+    bench.measure(stream, 50.0);
+    bench.load(&Plan::one_replica_each(bench.pool()));
+    (0..3).for_each(|_| _ = bench.request(stream));
+    bench.round(|round| {
+        let pool = round.pool();
+        dispatch(round, pool, &pool.devices[&DeviceId(0)], &pool.streams[&stream]);
+    })
+}

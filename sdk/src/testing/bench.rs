@@ -1,0 +1,211 @@
+//! A stand-in for the host.
+
+use super::{Decision, Records, with_records};
+use crate::mirror::Mirror;
+use crate::placement::Placement;
+use crate::records::PastJob;
+use crate::{
+    Action, Attributes, Capabilities, Cluster, Gpu, Job, JobId, Node, NodeId, Outcome, Phase,
+    Policy, Request, Round, Rules, Scope, ScopeId, Span, Status, StopMode, Tenant, Throttle, Time,
+};
+
+/// A stand-in for the host, which carries out every plan at once and checks none: for that, write a
+/// scenario. All jobs may use all nodes.
+pub struct Bench {
+    mirror: Mirror,
+    submitted: u64,
+}
+
+impl Bench {
+    /// With a node for each number of GPUs, at time zero.
+    pub fn new(nodes: &[usize]) -> Self {
+        with_records(|records| *records = Records::default());
+        let (mut mirror, ids) = (Mirror::default(), (0..nodes.len() as u32).map(NodeId));
+        for (id, &gpus) in ids.clone().zip(nodes) {
+            mirror.set_node(Node {
+                id,
+                name: format!("node-{}", id.0),
+                gpus: vec![Gpu { model: "simulated".into(), memory: None, ready: true }; gpus],
+                cpus: None,
+                reserved_for: None,
+                labels: Vec::new(),
+                capabilities: Capabilities::all(),
+                attributes: Attributes::default(),
+            });
+        }
+        mirror.set_scope(Scope { id: ScopeId(0), nodes: ids.collect(), excluded: Vec::new() });
+        Self { mirror, submitted: 0 }
+    }
+
+    /// As the next round will see it.
+    pub fn cluster(&self) -> &Cluster {
+        &self.mirror.cluster
+    }
+
+    /// Gives a node cores or labels, or takes a GPU out of service.
+    pub fn change_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        let mut node = self.cluster().node(id).clone();
+        change(&mut node);
+        self.mirror.set_node(node);
+    }
+
+    /// Adds or changes a tenant.
+    pub fn set_tenant(&mut self, tenant: Tenant) {
+        self.mirror.set_tenant(tenant);
+    }
+
+    /// At first there are no limits, and no minimum run time.
+    pub fn set_rules(&mut self, rules: Rules) {
+        self.mirror.set_rules(rules);
+    }
+
+    /// Lets time pass.
+    pub fn pass(&mut self, span: Span) {
+        self.mirror.cluster.now = self.cluster().now + span;
+    }
+
+    /// Queues a job.
+    pub fn submit(&mut self, request: Request) -> JobId {
+        self.submitted += 1;
+        let (id, now) = (JobId(self.submitted), self.cluster().now);
+        if self.cluster().tenant(&request.tenant).is_none() {
+            self.set_tenant(Tenant { name: request.tenant.clone(), weight: 1.0, max_gpus: None });
+        }
+        let status = Status { footprint: request.gpu_memory, ..waiting(now) };
+        self.mirror.add_job(Job { id, submitted: now, scope: ScopeId(0), request, status }.into());
+        id
+    }
+
+    /// Starts a job without asking the policy.
+    ///
+    /// # Panics
+    ///
+    /// If there is no room.
+    #[track_caller]
+    pub fn run(&mut self, request: Request) -> JobId {
+        let id = self.submit(request);
+        let Mirror { cluster, occupancy, .. } = &self.mirror;
+        let placed =
+            Placement::new(cluster, occupancy, &cluster.jobs[&id]).find(|_| true, |_| true);
+        self.carry_out(&Action::Start(id, placed.expect("the job should fit"), None));
+        id
+    }
+
+    /// Ends a job, which is cancelled unless it was running.
+    pub fn finish(&mut self, id: JobId) {
+        let Some(job) = self.cluster().job(id) else { return };
+        let now = self.cluster().now;
+        with_records(|records| {
+            records.history.push(PastJob {
+                sequence: records.history.last().map_or(0, |last| last.sequence + 1),
+                id,
+                request: job.request.clone(),
+                submitted: job.submitted,
+                ended: now,
+                ran_for: job.ran_for(now),
+                cpus: job.cpus(),
+                gpu_model: None,
+                outcome: if job.is_running() { Outcome::Completed } else { Outcome::Cancelled },
+                profile: records.profiles.remove(&id),
+            });
+        });
+        self.mirror.end_job(id);
+    }
+
+    /// Calls the policy once, carries out its plans, and trains it if it asks for that.
+    pub fn decide(&mut self, policy: &mut impl Policy) -> Decision {
+        let decision = self.round(|round| policy.decide(round));
+        if decision.train {
+            let blob = policy.train(self.cluster().now);
+            (self.mirror.news.trained, self.mirror.news.is_general) = (Some(blob.is_some()), true);
+            save(blob);
+        }
+        decision
+    }
+
+    /// Like [`decide`](Self::decide), with a closure for the policy.
+    pub fn round(&mut self, decide: impl FnOnce(&mut Round)) -> Decision {
+        let decision = self.mirror.round(decide);
+        decision.plans.iter().flat_map(|plan| &plan.actions).for_each(|it| self.carry_out(it));
+        save(decision.blob.clone());
+        decision
+    }
+
+    /// Has the next round tell of the whole present, as a fresh instance of the policy needs.
+    pub fn restart(&mut self) {
+        let Cluster { now, rules, nodes, scopes, tenants, jobs } =
+            std::mem::take(&mut self.mirror).cluster;
+        self.mirror.cluster.now = now;
+        self.mirror.set_rules(rules);
+        tenants.into_values().for_each(|tenant| self.mirror.set_tenant(tenant));
+        nodes.into_iter().for_each(|node| self.mirror.set_node(node));
+        scopes.into_iter().for_each(|scope| self.mirror.set_scope(scope));
+        jobs.into_values().for_each(|job| self.mirror.add_job(job));
+    }
+
+    fn carry_out(&mut self, action: &Action) {
+        let Some(job) = self.cluster().job(action.job()) else { return };
+        let (now, mut old) = (self.cluster().now, job.status.clone());
+        let status = match *action {
+            Action::Start(_, ref allocation, lease_until) => Status {
+                phase: Phase::Running,
+                since: now,
+                allocation: allocation.clone(),
+                stoppable_from: now + self.cluster().rules.min_run,
+                lease_until,
+                frozen_on: None,
+                ..old
+            },
+            Action::Stop(..) | Action::CheckpointAfterEpoch(..) => Status {
+                frozen_on: matches!(action, Action::Stop(_, StopMode::Freeze))
+                    .then_some(old.allocation),
+                preemptions: old.preemptions + 1,
+                ran_for: job.ran_for(now),
+                footprint: old.footprint,
+                ..waiting(now)
+            },
+            Action::Renew(_, until) => Status { lease_until: Some(until), ..old },
+            Action::Resize(_, cpus) => {
+                old.allocation.iter_mut().for_each(|slot| slot.cpus = cpus);
+                old
+            }
+            Action::Throttle(_, throttle) => Status { throttle, ..old },
+        };
+        self.mirror.change_job(action.job(), status);
+    }
+}
+
+impl Decision {
+    /// The jobs that its plans start, in order.
+    pub fn started(&self) -> Vec<JobId> {
+        self.jobs_of(|action| matches!(action, Action::Start(..)))
+    }
+
+    /// The jobs that its plans stop, in order.
+    pub fn stopped(&self) -> Vec<JobId> {
+        self.jobs_of(|action| matches!(action, Action::Stop(..) | Action::CheckpointAfterEpoch(..)))
+    }
+
+    fn jobs_of(&self, is_meant: fn(&&Action) -> bool) -> Vec<JobId> {
+        self.plans.iter().flat_map(|plan| &plan.actions).filter(is_meant).map(Action::job).collect()
+    }
+}
+
+fn save(blob: Option<Vec<u8>>) {
+    with_records(|records| records.blob = blob.or(records.blob.take()));
+}
+
+fn waiting(since: Time) -> Status {
+    Status {
+        phase: Phase::Waiting,
+        since,
+        allocation: Vec::new(),
+        stoppable_from: Time(0),
+        lease_until: None,
+        throttle: Throttle { memory: 100, network: 100 },
+        frozen_on: None,
+        preemptions: 0,
+        ran_for: Span::ZERO,
+        footprint: None,
+    }
+}

@@ -1,0 +1,73 @@
+//! Test a job policy with `cargo test`.
+//!
+//! A [`Bench`] runs it natively, where `println!` and a debugger work. [`story`] plays a scenario file
+//! through the real sandbox.
+
+mod bench;
+mod example;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::Command;
+
+pub use bench::Bench;
+#[doc(hidden)]
+pub use example::example;
+
+pub use crate::round::Decision;
+
+use crate::records::{Load, PastJob, Profile, Usage};
+use crate::{JobId, NodeId, Request};
+
+/// What [`records`](crate::records) answers outside the sandbox. Each thread has its own.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Records {
+    /// By job.
+    pub job_usage: BTreeMap<JobId, Usage>,
+    /// By tenant, whatever time is asked about.
+    pub tenant_usage: BTreeMap<String, Usage>,
+    /// By job.
+    pub profiles: BTreeMap<JobId, Profile>,
+    /// By job.
+    pub loads: BTreeMap<JobId, Load>,
+    /// GB/s, by node.
+    pub memory_traffic: BTreeMap<NodeId, f64>,
+    /// Oldest first. [`Bench::finish`] adds to it.
+    pub history: Vec<PastJob>,
+    /// [`Round::save`](crate::Round::save) replaces it.
+    pub blob: Option<Vec<u8>>,
+}
+
+thread_local! {
+    static RECORDS: RefCell<Records> = RefCell::default();
+}
+
+/// Reads or changes this thread's [`Records`]. A new [`Bench`] empties them.
+pub fn with_records<T>(access: impl FnOnce(&mut Records) -> T) -> T {
+    RECORDS.with_borrow_mut(access)
+}
+
+/// A request for so many GPUs, by the tenant `default`.
+pub fn gpus(gpus: u32) -> Request {
+    Request { gpus, tenant: "default".into(), ..Request::default() }
+}
+
+/// Builds the policy that a scenario file belongs to, plays the file, and returns its decisions. It
+/// runs `hotberth policy test --print`, with the program that `$HOTBERTH` names if that is set.
+///
+/// The text is that of the `.snap` files, so it can go to `insta::assert_snapshot!`.
+///
+/// # Panics
+///
+/// If the policy does not build or has a flaw, or the file has a mistake.
+#[track_caller]
+pub fn story(scenario: impl AsRef<Path>) -> String {
+    let mut hotberth = Command::new(std::env::var_os("HOTBERTH").unwrap_or("hotberth".into()));
+    hotberth.args(["policy", "test", "--print", "--"]).arg(scenario.as_ref());
+    let output = hotberth.output().expect("hotberth should be on the PATH, or named by $HOTBERTH");
+    let [story, errors] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    assert!(output.status.success(), "{story}{errors}");
+    story.trim_end().into()
+}

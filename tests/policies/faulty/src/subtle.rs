@@ -1,0 +1,89 @@
+//! Mistakes that an author could make, and that an ordinary day would not show.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::hint::black_box;
+
+use hotberth_sdk::{Job, JobId, NodeId, Plan, Queue, Round, Slot, Span, Time};
+
+#[derive(Default)]
+pub struct Subtle {
+    queue: Queue<Time>,
+    stack: Queue<Reverse<Time>>,
+    waiting: Vec<JobId>,
+    diary: Vec<Job>,
+}
+
+impl Subtle {
+    /// False if it has made no decision.
+    pub fn decide(&mut self, fault: &str, round: &mut Round) -> bool {
+        let (cluster, now) = (round.cluster(), round.now());
+        let waiting = || cluster.jobs().filter(|job| job.is_waiting());
+        match fault {
+            "ignore-lost-gpus" => {
+                let is_plain = |job: &&Job| (job.request.gpus, job.request.cpus) == (1, 0);
+                let lost = cluster.node(NodeId(0)).gpus.iter().position(|gpu| !gpu.ready);
+                if let Some((job, gpu)) = waiting().find(is_plain).zip(lost) {
+                    let slot = Slot { node: NodeId(0), gpus: vec![gpu as u32], cpus: 0 };
+                    round.propose(Plan::new("nobody is on it").start(job.id, vec![slot]));
+                }
+                return false;
+            }
+            "trust-old-ids" => {
+                for &id in &self.waiting {
+                    black_box(cluster.job(id).expect("a waiting job is never cancelled"));
+                }
+                self.queue.update(round, |job| job.submitted);
+                self.queue.start_strictly(round, "first in line");
+                self.waiting =
+                    waiting().map(|job| job.id).filter(|&id| !round.has_plan_for(id)).collect();
+            }
+            "forget-on-restart" => {
+                self.queue.update_some(round, |job| (job.submitted == now).then_some(now));
+                self.queue.start_strictly(round, "first in line");
+            }
+            "newest-first" => {
+                self.stack.update(round, |job| Reverse(job.submitted));
+                self.stack.start_strictly(round, "last in line");
+            }
+            "never-reserve" => start_what_fits(round, waiting()),
+            "thrash" => {
+                for job in cluster.jobs().filter(|job| job.is_past_minimum_run(now)) {
+                    let mode = cluster
+                        .stop_mode(job)
+                        .filter(|_| now - job.status.since >= Span::from_secs(20));
+                    mode.into_iter()
+                        .for_each(|it| round.propose(Plan::new("time is up").stop(job.id, it)));
+                }
+                round.wake_at(now + Span::from_secs(20));
+                return false;
+            }
+            "hash-order" => {
+                let ids: HashSet<JobId> = waiting().map(|job| job.id).collect();
+                start_what_fits(round, ids.into_iter().filter_map(|id| cluster.job(id)));
+            }
+            "leak" => {
+                self.diary
+                    .extend(round.changed_jobs().iter().filter_map(|&id| cluster.job(id)).cloned());
+                return false;
+            }
+            "quadratic" if round.changed_jobs().len() > 1 => {
+                for job in waiting() {
+                    let is_alike = |other: &&Job| other.request.tenant == job.request.tenant;
+                    black_box(waiting().filter(is_alike).count());
+                }
+                return false;
+            }
+            _ => return false,
+        }
+        true
+    }
+}
+
+fn start_what_fits<'a>(round: &mut Round, jobs: impl Iterator<Item = &'a Job>) {
+    for job in jobs {
+        if let Ok(allocation) = round.place(job) {
+            round.propose(Plan::new("it fits").start(job.id, allocation));
+        }
+    }
+}
