@@ -7,6 +7,13 @@ use crate::{
 };
 
 /// Everything the host has told this instance.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let waiting = round.cluster().jobs().filter(|job| job.is_waiting());
+/// assert_eq!(waiting.count(), 2);
+/// # });
+/// ```
 #[derive(Debug, Default)]
 pub struct Cluster {
     pub(crate) now: Time,
@@ -20,47 +27,102 @@ pub struct Cluster {
 
 impl Cluster {
     /// The time of the present call.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.cluster().now() - running.status.since, Span::from_mins(10));
+    /// # });
+    /// ```
     pub fn now(&self) -> Time {
         self.now
     }
 
     /// What the admin requires of every plan.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.cluster().rules().max_gpus_per_user, None);
+    /// # });
+    /// ```
     pub fn rules(&self) -> &Rules {
         &self.rules
     }
 
     /// All nodes, by id.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let gpus: usize = round.cluster().nodes().iter().map(|node| node.gpus.len()).sum();
+    /// assert_eq!(gpus, 8);
+    /// # });
+    /// ```
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
     }
 
     /// Every id that the host has given names one.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.cluster().node(running.status.allocation[0].node).name, "node-0");
+    /// # });
+    /// ```
     pub fn node(&self, id: NodeId) -> &Node {
         &self.nodes[id.index()]
     }
 
     /// All tenants, by name.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(round.cluster().tenants().map(|tenant| &tenant.name).eq(["speech", "vision"]));
+    /// # });
+    /// ```
     pub fn tenants(&self) -> impl Iterator<Item = &Tenant> {
         self.tenants.values()
     }
 
     /// A tenant that is configured or has submitted a job.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.cluster().tenant(&narrow.request.tenant).unwrap().weight, 1.0);
+    /// # });
+    /// ```
     pub fn tenant(&self, name: &str) -> Option<&Tenant> {
         self.tenants.get(name)
     }
 
     /// All jobs that have not ended, in arrival order.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(round.cluster().jobs().map(|job| job.id).eq([running.id, narrow.id, wide.id]));
+    /// # });
+    /// ```
     pub fn jobs(&self) -> impl DoubleEndedIterator<Item = &Job> {
         self.jobs.values().map(AsRef::as_ref)
     }
 
     /// None if it has ended.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(round.cluster().job(wide.id).is_some_and(Job::is_waiting));
+    /// # });
+    /// ```
     pub fn job(&self, id: JobId) -> Option<&Job> {
         self.jobs.get(&id).map(AsRef::as_ref)
     }
 
     /// The gentlest way in which a plan may stop a job, going by its consent and its nodes. It must
     /// also have run until its `stoppable_from`.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.cluster().stop_mode(running), Some(StopMode::Checkpoint));
+    /// # });
+    /// ```
     pub fn stop_mode(&self, job: &Job) -> Option<StopMode> {
         let can = |capability| {
             job.status
@@ -78,6 +140,13 @@ impl Cluster {
     }
 
     /// All scopes, by id.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let jobs_per_scope = vec![0; round.cluster().scopes().len()];
+    /// assert_eq!(jobs_per_scope[narrow.scope.index()], 0);
+    /// # });
+    /// ```
     pub fn scopes(&self) -> &[Scope] {
         &self.scopes
     }
@@ -85,6 +154,13 @@ impl Cluster {
     /// For each scope, a number that it shares with just those scopes that it overlaps, even by way
     /// of others. What happens on one such island makes no room on another. Only the nodes for which
     /// `counts` is true join scopes.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let islands = round.cluster().islands(|_| true);
+    /// assert_eq!(islands[narrow.scope.index()], islands[wide.scope.index()]);
+    /// # });
+    /// ```
     pub fn islands(&self, counts: impl Fn(NodeId) -> bool) -> Vec<usize> {
         let mut islands: Vec<usize> = (0..self.scopes.len()).collect();
         let mut first_on = vec![None; self.nodes.len()];
@@ -104,11 +180,23 @@ impl Cluster {
     }
 
     /// Where a job may run.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.cluster().scope(narrow).nodes, [NodeId(0), NodeId(1)]);
+    /// # });
+    /// ```
     pub fn scope(&self, job: &Job) -> &Scope {
         &self.scopes[job.scope.index()]
     }
 
     /// Whether there is a node on which both jobs may run.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(round.cluster().compete(narrow, wide));
+    /// # });
+    /// ```
     pub fn compete(&self, job: &Job, other: &Job) -> bool {
         job.scope == other.scope || self.scope(job).overlaps(self.scope(other))
     }
@@ -121,6 +209,13 @@ impl Cluster {
 }
 
 /// A machine.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let node: &Node = round.cluster().node(NodeId(0));
+/// assert!(node.cpus == Some(16) && node.capabilities.contains(Capabilities::FREEZE));
+/// # });
+/// ```
 #[derive(Clone, Debug)]
 pub struct Node {
     /// Its id.
@@ -142,6 +237,13 @@ pub struct Node {
 }
 
 /// A whole GPU or a MIG slice.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let is_large = |gpu: &Gpu| gpu.ready && gpu.memory >= Some(Mib(32_000));
+/// assert!(round.cluster().node(NodeId(0)).gpus.iter().all(is_large));
+/// # });
+/// ```
 #[derive(Clone, Debug)]
 pub struct Gpu {
     /// As its driver names it.
@@ -153,6 +255,13 @@ pub struct Gpu {
 }
 
 /// Where a job may run. Jobs with the same constraints have the same scope.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let Scope { nodes, excluded, .. } = round.cluster().scope(wide);
+/// assert!(nodes.len() == 2 && excluded.is_empty());
+/// # });
+/// ```
 #[derive(Clone, Debug)]
 pub struct Scope {
     /// Its id.
@@ -165,12 +274,26 @@ pub struct Scope {
 
 impl Scope {
     /// Whether they have a node in common.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let on = |node| Scope { id: ScopeId(node), nodes: vec![NodeId(node)], excluded: vec![] };
+    /// assert!(!on(0).overlaps(&on(1)));
+    /// ```
     pub fn overlaps(&self, other: &Self) -> bool {
         self.nodes.iter().any(|node| other.nodes.binary_search(node).is_ok())
     }
 }
 
 /// A group of users with a share of the cluster.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let weights: f64 = round.cluster().tenants().map(|tenant| tenant.weight).sum();
+/// let quota = |tenant: &Tenant| 8.0 * tenant.weight / weights;
+/// assert_eq!(round.cluster().tenant("vision").map(quota), Some(4.0));
+/// # });
+/// ```
 #[derive(Clone, Debug)]
 pub struct Tenant {
     /// As jobs name it.
@@ -182,6 +305,13 @@ pub struct Tenant {
 }
 
 /// What the admin requires of every plan.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let Rules { min_run, .. } = *round.cluster().rules();
+/// assert_eq!(running.status.since + min_run, running.status.stoppable_from);
+/// # });
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
     /// How long a job runs before it may be stopped.

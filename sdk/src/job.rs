@@ -3,6 +3,13 @@
 use crate::{JobId, Mib, NodeId, Phase, ScopeId, Span, StopMode, Throttle, Time};
 
 /// A job that has not ended.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let gpu_seconds = |job: &Job| job.ran_for(round.now()).as_secs_f64() * job.request.gpus as f64;
+/// assert_eq!(gpu_seconds(running), 2_400.0);
+/// # });
+/// ```
 #[derive(Clone, Debug)]
 pub struct Job {
     /// Its id.
@@ -19,42 +26,91 @@ pub struct Job {
 
 impl Job {
     /// Whether a plan may start it.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(narrow.is_waiting() && !running.is_waiting());
+    /// # });
+    /// ```
     pub fn is_waiting(&self) -> bool {
         self.status.phase == Phase::Waiting
     }
 
     /// Whether it holds its allocation, and is not on its way out.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(running.is_running() && !narrow.is_running());
+    /// # });
+    /// ```
     pub fn is_running(&self) -> bool {
         self.status.phase == Phase::Running
     }
 
     /// Whether it is on its way out.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// round.propose(Plan::new("its time is up").stop(running.id, StopMode::Checkpoint));
+    /// assert!(!running.is_stopping(), "not until the host says so");
+    /// # });
+    /// ```
     pub fn is_stopping(&self) -> bool {
         self.status.phase == Phase::Stopping
     }
 
     /// Whether it is running, or its place is reserved.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(running.holds_resources() && !wide.holds_resources());
+    /// # });
+    /// ```
     pub fn holds_resources(&self) -> bool {
         !self.claim().is_empty()
     }
 
     /// The cores of its allocation, on all its nodes.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(running.cpus(), 8);
+    /// # });
+    /// ```
     pub fn cpus(&self) -> u32 {
         self.status.allocation.iter().fold(0, |sum, slot| slot.cpus.saturating_add(sum))
     }
 
     /// How long it has held GPUs, in all its runs.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(running.ran_for(round.now()), Span::from_mins(10));
+    /// # });
+    /// ```
     pub fn ran_for(&self, now: Time) -> Span {
         let present = if self.is_running() { now - self.status.since } else { Span::ZERO };
         self.status.ran_for + present
     }
 
     /// Whether it has run for long enough to be stopped.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(running.is_past_minimum_run(round.now()));
+    /// # });
+    /// ```
     pub fn is_past_minimum_run(&self, now: Time) -> bool {
         self.is_running() && self.status.stoppable_from <= now
     }
 
     /// Whether it has something on one of the nodes of an allocation.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(!running.is_near(&round.place(narrow).unwrap()));
+    /// # });
+    /// ```
     pub fn is_near(&self, allocation: &[Slot]) -> bool {
         self.status.allocation.iter().any(|own| allocation.iter().any(|slot| slot.node == own.node))
     }
@@ -69,6 +125,13 @@ impl Job {
 }
 
 /// What a job's owner declared.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let is_small = |request: &Request| request.gpus <= 2;
+/// assert!(is_small(&narrow.request));
+/// # });
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     /// For people.
@@ -101,12 +164,26 @@ pub struct Request {
 
 impl Request {
     /// Its estimate, or else its time limit.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(running.request.declared_time(), Some(Span::from_hours(1)));
+    /// assert_eq!(narrow.request.declared_time(), None);
+    /// # });
+    /// ```
     pub fn declared_time(&self) -> Option<Span> {
         self.estimate.or(self.time_limit)
     }
 }
 
 /// The part of a job that changes.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let Status { phase, preemptions, .. } = running.status;
+/// assert_eq!((phase, preemptions), (Phase::Running, 0));
+/// # });
+/// ```
 #[derive(Clone, Debug)]
 pub struct Status {
     /// Where it is in its life.
@@ -132,9 +209,22 @@ pub struct Status {
 }
 
 /// What a job holds: one slot on each of its nodes.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let allocation: Allocation = vec![Slot { node: NodeId(1), gpus: vec![2, 3], cpus: 0 }];
+/// round.propose(Plan::new("on the last two GPUs").start(narrow.id, allocation));
+/// # });
+/// ```
 pub type Allocation = Vec<Slot>;
 
 /// The part of an allocation that lies on one node.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// assert_eq!(running.status.allocation, [Slot { node: NodeId(0), gpus: vec![0, 1, 2, 3], cpus: 8 }]);
+/// # });
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slot {
     /// The node.
@@ -146,6 +236,12 @@ pub struct Slot {
 }
 
 /// Facts that have no field of their own.
+///
+/// ```
+/// # use hotberth_sdk::*;
+/// let attributes = Attributes::from_iter([("model", "bert")]);
+/// assert_eq!(attributes.get("model"), Some("bert"));
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Attributes(pub(crate) Vec<(String, String)>);
 
@@ -157,16 +253,33 @@ impl<K: ToString, V: ToString> FromIterator<(K, V)> for Attributes {
 
 impl Attributes {
     /// None means unknown.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(narrow.request.attributes.get("priority"), Some("3"));
+    /// # });
+    /// ```
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
     }
 
     /// Whether it is `true`, `yes` or `1`.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert!(Attributes::from_iter([("pipelined", "yes")]).is_set("pipelined"));
+    /// ```
     pub fn is_set(&self, key: &str) -> bool {
         matches!(self.get(key), Some("true" | "yes" | "1"))
     }
 
     /// None unless it is a finite number above zero.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(narrow.request.attributes.amount("priority"), Some(3.0));
+    /// # });
+    /// ```
     pub fn amount(&self, key: &str) -> Option<f64> {
         self.get(key)?
             .trim()

@@ -81,29 +81,91 @@ pub use units::{GpuId, JobId, Mib, NodeId, ScopeId, Span, Time};
 /// The host may drop an instance at any moment and start another, which learns the present like
 /// any other change. So derive state from the [`Cluster`], and do not assume that a plan was
 /// carried out until the cluster shows it.
+///
+/// ```
+/// # use hotberth_sdk::{testing::*, *};
+/// /// The policy's decisions in the first round of an idle node, for two jobs.
+/// fn first_round<P: Policy>() -> Result<testing::Decision, String> {
+///     let (mut policy, mut bench) = (P::new(&P::describe().defaults())?, Bench::new(&[4]));
+///     bench.submit(gpus(4));
+///     bench.submit(gpus(1));
+///     Ok(bench.decide(&mut policy))
+/// }
+/// ```
 pub trait Policy: Sized + 'static {
     /// Its name, version and parameters.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// fn describe() -> Description {
+    ///     description!().parameter("depth", 50, "How many jobs are considered")
+    /// }
+    /// ```
     fn describe() -> Description;
 
     /// Makes an instance, or says what is wrong with the settings.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// # struct Mine { depth: usize } impl Mine {
+    /// fn new(settings: &Settings) -> Result<Self, String> {
+    ///     Ok(Self { depth: settings.within("depth", 1..=1_000)? })
+    /// }
+    /// # }
+    /// ```
     fn new(settings: &Settings) -> Result<Self, String>;
 
     /// Proposes plans. Called whenever something has changed.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// # struct Mine { queue: Queue<Time> } impl Mine {
+    /// fn decide(&mut self, round: &mut Round) {
+    ///     self.queue.update(round, |job| job.submitted);
+    ///     self.queue.start_strictly(round, "first in line");
+    /// }
+    /// # }
+    /// ```
     fn decide(&mut self, round: &mut Round);
 
     /// Gives the numbers behind a job's place in the queue, for `hotberth why`.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// # struct Mine { queue: Queue<Time> } impl Mine {
+    /// fn explain(&self, cluster: &Cluster, job: &Job) -> Option<Explanation> {
+    ///     self.queue.explain(cluster, job, "jobs start in order")
+    /// }
+    /// # }
+    /// ```
     fn explain(&self, _cluster: &Cluster, _job: &Job) -> Option<Explanation> {
         None
     }
 
     /// Learns from the [`records`], and returns the new blob. It is called after
     /// [`Round::ask_to_train`], on an instance of its own and off the scheduling thread.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// # struct Mine; impl Mine {
+    /// fn train(&self, _: Time) -> Option<Vec<u8>> {
+    ///     let longest = records::history(0).map(|past| past.ran_for).max()?;
+    ///     Some(longest.0.to_le_bytes().into())
+    /// }
+    /// # }
+    /// ```
     fn train(&self, _now: Time) -> Option<Vec<u8>> {
         None
     }
 }
 
 /// Writes a line to the host's log, or outside the sandbox to standard error. `println!` goes nowhere.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// log(Level::Info, &format!("job {} is next", narrow.id));
+/// # });
+/// ```
 pub fn log(level: Level, message: &str) {
     match IN_SANDBOX {
         true => guest::wit::logging::log(level, message),
@@ -115,6 +177,12 @@ pub fn log(level: Level, message: &str) {
 const IN_SANDBOX: bool = cfg!(target_arch = "wasm32");
 
 /// A [`Description`] with the name, version and description from the crate's `Cargo.toml`.
+///
+/// ```
+/// # use hotberth_sdk::*;
+/// let description = description!().parameter("eager", true, "Whether to preempt");
+/// assert_eq!(description.defaults().get("eager"), Ok(true));
+/// ```
 #[macro_export]
 macro_rules! description {
     () => {
@@ -127,6 +195,19 @@ macro_rules! description {
 }
 
 /// Makes a [`Policy`] the one that this crate's component exports.
+///
+/// ```
+/// # use hotberth_sdk::*;
+/// struct Idle;
+///
+/// impl Policy for Idle {
+///     fn describe() -> Description { description!() }
+///     fn new(_: &Settings) -> Result<Self, String> { Ok(Self) }
+///     fn decide(&mut self, _: &mut Round) {}
+/// }
+///
+/// export_policy!(Idle);
+/// ```
 #[macro_export]
 macro_rules! export_policy {
     ($policy:ty) => {

@@ -7,6 +7,18 @@ impl Round<'_> {
     /// Starts the jobs that have waited for `limit` or longer, oldest first, and keeps room for the
     /// first that does not fit. Call it before any other placement. A [`Queue`](crate::Queue) passes
     /// over the jobs that it has provided for.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[2]);
+    /// bench.run(gpus(1));
+    /// bench.submit(gpus(2));
+    /// bench.pass(Span::DAY);
+    /// bench.round(|round| {
+    ///     round.serve_overdue(Span::DAY);
+    ///     assert_eq!(round.free_gpus(NodeId(0)), 0);
+    /// });
+    /// ```
     pub fn serve_overdue(&mut self, limit: Span) {
         let (cluster, now) = (self.cluster, self.now());
         let old = cluster.jobs().take_while(|job| now - job.submitted >= limit);

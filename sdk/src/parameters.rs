@@ -19,6 +19,11 @@ pub struct Description(pub(crate) base::Description);
 
 impl Description {
     /// A description with no parameters yet.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let description = Description::new("mine", "1.0.0", "Shortest first");
+    /// ```
     pub fn new(name: &str, version: &str, about: &str) -> Self {
         Self(base::Description {
             name: name.into(),
@@ -29,17 +34,35 @@ impl Description {
     }
 
     /// Declares a parameter that has the type of its default.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let description = description!().parameter("lease", Span::from_mins(15), "A turn's length");
+    /// assert_eq!(description.defaults().get("lease"), Ok(Span::from_secs(900)));
+    /// ```
     pub fn parameter(self, name: &str, default: impl ParameterValue, about: &str) -> Self {
         self.declare(name, default.into_value(), &[], about)
     }
 
     /// Declares a parameter that is one of some words, by default the first. Read it as a `String`.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let description = description!().choice("ties", &["oldest", "newest"], "Who goes first");
+    /// assert_eq!(description.defaults().get("ties"), Ok(String::from("oldest")));
+    /// ```
     pub fn choice(self, name: &str, choices: &[&str], about: &str) -> Self {
         let default = choices.first().copied().unwrap_or_default();
         self.declare(name, Value::Text(default.into()), choices, about)
     }
 
     /// Every parameter at its default, for a test.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let settings = description!().parameter("depth", 50, "How far to look").defaults();
+    /// assert_eq!(settings.get("depth"), Ok(50));
+    /// ```
     pub fn defaults(self) -> Settings {
         let parameters = self.0.parameters.into_iter();
         Settings(parameters.map(|it| Setting { name: it.name, value: it.default }).collect())
@@ -58,17 +81,35 @@ impl Description {
 }
 
 /// The value in force for every declared parameter.
+///
+/// ```
+/// # use hotberth_sdk::*;
+/// let patience = |settings: &Settings| settings.get::<Span>("patience");
+/// assert_eq!(patience(&Settings::default().with("patience", Span::DAY)), Ok(Span::DAY));
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Settings(pub(crate) Vec<Setting>);
 
 impl Settings {
     /// Fails if the policy did not declare the parameter, or its value does not fit the type.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let settings = Settings::default().with("floor", 0.2);
+    /// assert!(settings.get("floor") == Ok(0.2) && settings.get::<f64>("ceiling").is_err());
+    /// ```
     pub fn get<T: ParameterValue>(&self, name: &str) -> Result<T, String> {
         T::from_value(self.value(name)?)
             .ok_or_else(|| format!("`{name}` does not fit the type that the policy reads it as"))
     }
 
     /// Like [`get`](Self::get), and refuses a value outside a range.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let lease = Settings::default().with("lease", Span::ZERO).within("lease", Span(500)..=Span::DAY);
+    /// assert_eq!(lease.unwrap_err(), "`lease` must be from 0.500ms to 1d");
+    /// ```
     pub fn within<T>(&self, name: &str, range: RangeInclusive<T>) -> Result<T, String>
     where
         T: ParameterValue + PartialOrd + Display,
@@ -78,6 +119,12 @@ impl Settings {
     }
 
     /// Sets a parameter, for a test.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let defaults = description!().parameter("depth", 50, "How far to look").defaults();
+    /// assert_eq!(defaults.with("depth", 3).get("depth"), Ok(3));
+    /// ```
     pub fn with(mut self, name: &str, value: impl ParameterValue) -> Self {
         self.0.insert(0, Setting { name: name.into(), value: value.into_value() });
         self
@@ -92,6 +139,12 @@ impl Settings {
 }
 
 /// The types a parameter can have: `bool`, whole numbers, `f64`, `String` and [`Span`].
+///
+/// ```
+/// # use hotberth_sdk::*;
+/// let settings = Settings::default().with("depth", -1);
+/// assert!(settings.get::<i64>("depth").is_ok() && settings.get::<usize>("depth").is_err());
+/// ```
 pub trait ParameterValue: Sized {
     #[doc(hidden)]
     fn into_value(self) -> Value;

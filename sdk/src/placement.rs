@@ -6,6 +6,12 @@ use crate::occupancy::Occupancy;
 use crate::{Allocation, Capabilities, Cluster, GpuId, Job, Mib, NodeId, Scope, Slot};
 
 /// Why a job cannot start now.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// assert_eq!(round.place(wide), Err(NoRoom::Busy));
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoRoom {
     /// It will fit once other jobs end.
@@ -20,6 +26,14 @@ pub enum NoRoom {
 
 impl NoRoom {
     /// As a reason for waiting.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// if let Err(no_room) = round.place(wide) {
+    ///     round.note(wide.id, no_room.reason());
+    /// }
+    /// # });
+    /// ```
     pub fn reason(self) -> &'static str {
         match self {
             Self::Busy => "waiting for enough GPUs and cores to come free",
@@ -31,6 +45,13 @@ impl NoRoom {
 }
 
 /// What one node has for one job. Where cores are no constraint, there are `u32::MAX`.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let Offer { ready_gpus, free_gpus, free_cpus, .. } = round.offer(narrow, NodeId(0));
+/// assert_eq!((ready_gpus, free_gpus, free_cpus), (4, 0, 8));
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Offer {
     /// The node.

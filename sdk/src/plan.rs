@@ -22,28 +22,60 @@ pub struct Plan {
 
 impl Plan {
     /// A plan with no actions yet.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert!(Plan::new("first in line").actions.is_empty());
+    /// ```
     pub fn new(reason: impl Into<String>) -> Self {
         Self { actions: Vec::new(), reason: reason.into() }
     }
 
     /// Adds an action.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// round.propose(Plan::new("it needs fewer cores").and(Action::Resize(running.id, 4)));
+    /// assert_eq!(round.offer(narrow, NodeId(0)).free_cpus, 12);
+    /// # });
+    /// ```
     pub fn and(mut self, action: Action) -> Self {
         self.actions.push(action);
         self
     }
 
     /// Adds a start without a lease.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// round.propose(Plan::new("it fits").start(narrow.id, round.place(narrow).unwrap()));
+    /// # });
+    /// ```
     pub fn start(self, job: JobId, allocation: Allocation) -> Self {
         self.and(Action::Start(job, allocation, None))
     }
 
     /// Adds a stop.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// round.propose(Plan::new("its time is up").stop(running.id, StopMode::Checkpoint));
+    /// assert!(round.place(wide).is_ok());
+    /// # });
+    /// ```
     pub fn stop(self, job: JobId, mode: StopMode) -> Self {
         self.and(Action::Stop(job, mode))
     }
 }
 
 /// One step of a plan.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let renewal = Action::Renew(running.id, round.now() + Span::from_mins(15));
+/// round.propose(Plan::new("it is still the most deserving").and(renewal));
+/// # });
+/// ```
 #[derive(Clone, Debug)]
 pub enum Action {
     /// Starts, resumes or thaws a waiting job, optionally with the end of a lease.
@@ -62,6 +94,11 @@ pub enum Action {
 
 impl Action {
     /// The job that it is about.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert_eq!(Action::Resize(JobId(7), 4).job(), JobId(7));
+    /// ```
     pub fn job(&self) -> JobId {
         match *self {
             Self::Start(job, ..)
@@ -80,6 +117,13 @@ impl Action {
 }
 
 /// A plan of the previous round that changed nothing.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let is_early = |rejection: &Rejection| rejection.violation == Violation::TooSoon;
+/// assert!(!round.rejections().iter().any(is_early));
+/// # });
+/// ```
 #[derive(Clone, Debug)]
 pub struct Rejection {
     /// Its position among that round's plans.
@@ -93,6 +137,12 @@ pub struct Rejection {
 }
 
 /// The numbers behind a job's place in the queue.
+///
+/// ```
+/// # use hotberth_sdk::*;
+/// let explanation = Explanation::new("narrow jobs go first").term("GPUs", 2.0);
+/// assert_eq!(explanation.terms, [("GPUs".into(), 2.0)]);
+/// ```
 #[derive(Clone, Debug)]
 pub struct Explanation {
     /// One sentence.
@@ -103,17 +153,34 @@ pub struct Explanation {
 
 impl Explanation {
     /// An explanation with no numbers yet.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert_eq!(Explanation::new("it is next").summary, "it is next");
+    /// ```
     pub fn new(summary: impl Into<String>) -> Self {
         Self { summary: summary.into(), terms: Vec::new() }
     }
 
     /// Adds a named number, unless that is `None`.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let seconds = narrow.request.declared_time().map(Span::as_secs_f64);
+    /// assert!(Explanation::new("short jobs go first").term("seconds", seconds).terms.is_empty());
+    /// # });
+    /// ```
     pub fn term(mut self, name: impl Into<String>, value: impl Into<Option<f64>>) -> Self {
         self.terms.extend(value.into().map(|value| (name.into(), value)));
         self
     }
 
     /// Adds several.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert_eq!(Explanation::new("a sum").terms([("age", 3.0), ("size", -1.0)]).terms.len(), 2);
+    /// ```
     pub fn terms<N: Into<String>>(self, terms: impl IntoIterator<Item = (N, f64)>) -> Self {
         terms.into_iter().fold(self, |all, (name, value)| all.term(name, value))
     }

@@ -14,6 +14,15 @@ pub(crate) const BEHIND: &str = "queued behind other jobs";
 ///
 /// A round costs as much as what changed in it, however long the queue is, plus the jobs that a
 /// walk passes over.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let mut widest_first = Queue::default();
+/// widest_first.update(round, |job| std::cmp::Reverse(job.request.gpus));
+/// widest_first.start_strictly(round, "the widest");
+/// assert!(!round.has_plan_for(narrow.id), "it may not pass the wide job");
+/// # });
+/// ```
 #[derive(Debug)]
 pub struct Queue<K> {
     /// One per scope, so that a blocked scope is left without visiting its jobs.
@@ -36,6 +45,19 @@ struct Lane<K> {
 }
 
 /// How a [walk](Queue::walk) goes on after a job.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// # let mut queue = Queue::default();
+/// # queue.update(round, |job| job.submitted);
+/// let mut visits = 0;
+/// queue.walk(round, |_, _| {
+///     visits += 1;
+///     Onward::SkipScope
+/// });
+/// assert_eq!(visits, 1);
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Onward {
     /// With the next job.
@@ -57,11 +79,27 @@ impl<K> Default for Queue<K> {
 
 impl<K: Ord + Copy> Queue<K> {
     /// Follows the round's changes. Call it in every round; `key` is asked only of changed jobs.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let mut queue = Queue::default();
+    /// queue.update(round, |job| (!job.request.urgent, job.submitted));
+    /// assert_eq!(queue.len(), 2);
+    /// # });
+    /// ```
     pub fn update(&mut self, round: &Round, mut key: impl FnMut(&Job) -> K) {
         self.update_some(round, |job| Some(key(job)));
     }
 
     /// Like [`update`](Self::update), leaving out the jobs that get no key.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let mut large = Queue::default();
+    /// large.update_some(round, |job| (job.request.gpus > 4).then_some(job.submitted));
+    /// assert_eq!(large.len(), 1);
+    /// # });
+    /// ```
     pub fn update_some(&mut self, round: &Round, mut key: impl FnMut(&Job) -> Option<K>) {
         let cluster = round.cluster();
         if round.layout_changed() {
@@ -87,12 +125,30 @@ impl<K: Ord + Copy> Queue<K> {
     }
 
     /// Adds a waiting job that [`update_some`](Self::update_some) left out, or changes its key.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut queue = Queue::default();
+    /// # queue.update(round, |job| job.submitted);
+    /// queue.insert(narrow, Time::NEVER);
+    /// assert_eq!(queue.ahead_of(round.cluster(), narrow).count(), 1);
+    /// # });
+    /// ```
     pub fn insert(&mut self, job: &Job, key: K) {
         self.put(job.id, Some((job.scope, key)));
         self.stir();
     }
 
     /// Takes a job out although it still waits.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut queue = Queue::default();
+    /// # queue.update(round, |job| job.submitted);
+    /// queue.remove(wide.id);
+    /// assert_eq!(queue.len(), 1);
+    /// # });
+    /// ```
     pub fn remove(&mut self, job: JobId) {
         self.put(job, None);
     }
@@ -111,27 +167,69 @@ impl<K: Ord + Copy> Queue<K> {
 
     /// Names nodes that these jobs are not put on, so that scopes which have only those in common do
     /// not stir each other. Call it before the update, in a round in which the layout has changed.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let mut queue = Queue::default();
+    /// if round.layout_changed() {
+    ///     queue.disregard(vec![NodeId(1)]);
+    /// }
+    /// queue.update(round, |job| job.submitted);
+    /// # });
+    /// ```
     pub fn disregard(&mut self, mut nodes: Vec<NodeId>) {
         nodes.sort_unstable();
         self.disregarded = nodes;
     }
 
     /// Has the next walk cover every scope, for when the policy's own reasons have changed.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut queue = Queue::default();
+    /// # queue.update(round, |job| job.submitted);
+    /// queue.walk(round, |_, _| Onward::Next);
+    /// queue.stir();
+    /// queue.start_strictly(round, "on second thoughts");
+    /// assert!(round.has_plan_for(narrow.id));
+    /// # });
+    /// ```
     pub fn stir(&mut self) {
         self.lanes.iter_mut().for_each(|lane| lane.stirred = true);
     }
 
     /// How many jobs it holds.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut queue = Queue::default();
+    /// # queue.update(round, |job| job.submitted);
+    /// assert_eq!(queue.len(), 2);
+    /// # });
+    /// ```
     pub fn len(&self) -> usize {
         self.places.len()
     }
 
     /// Whether it holds no job.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert!(Queue::<Time>::default().is_empty());
+    /// ```
     pub fn is_empty(&self) -> bool {
         self.places.is_empty()
     }
 
     /// Whether any of its jobs could use this node.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut queue = Queue::default();
+    /// # queue.update(round, |job| job.submitted);
+    /// assert!(queue.wants(round.cluster(), NodeId(0)));
+    /// # });
+    /// ```
     pub fn wants(&self, cluster: &Cluster, node: NodeId) -> bool {
         self.lanes
             .iter()
@@ -144,6 +242,21 @@ impl<K: Ord + Copy> Queue<K> {
     /// `visit` should start each job or say why it waits. The jobs it does not reach are said to be
     /// queued behind others, and those that the round already [provides for](Round::provides_for) are
     /// passed over.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut queue = Queue::default();
+    /// # queue.update(round, |job| job.submitted);
+    /// queue.walk(round, |round, job| {
+    ///     match round.place(job) {
+    ///         Ok(allocation) => round.propose(Plan::new("it fits").start(job.id, allocation)),
+    ///         Err(no_room) => round.note(job.id, no_room.reason()),
+    ///     }
+    ///     Onward::Next
+    /// });
+    /// assert!(round.has_plan_for(narrow.id));
+    /// # });
+    /// ```
     pub fn walk<'a>(
         &mut self,
         round: &mut Round<'a>,
@@ -185,6 +298,15 @@ impl<K: Ord + Copy> Queue<K> {
     /// A job that does not fit keeps every later job off the nodes it could use, so tenants with
     /// nodes of their own do not block each other. A job that no other job's end would make room
     /// for, or whose owner is at a limit, is passed over.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut queue = Queue::default();
+    /// # queue.update(round, |job| job.submitted);
+    /// queue.start_strictly(round, "first in line");
+    /// assert!(round.has_plan_for(narrow.id) && !round.has_plan_for(wide.id));
+    /// # });
+    /// ```
     pub fn start_strictly(&mut self, round: &mut Round, reason: &str) {
         let (mut blocked, mut skipped) = (Vec::<(&Job, Cow<[NodeId]>)>::new(), 0);
         self.walk(round, |round, job| {
@@ -223,6 +345,14 @@ impl<K: Ord + Copy> Queue<K> {
     }
 
     /// The waiting jobs that come before this one and compete for its nodes, in no order.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut queue = Queue::default();
+    /// # queue.update(round, |job| job.submitted);
+    /// assert!(queue.ahead_of(round.cluster(), wide).map(|job| job.id).eq([narrow.id]));
+    /// # });
+    /// ```
     pub fn ahead_of<'a>(&self, cluster: &'a Cluster, job: &Job) -> impl Iterator<Item = &'a Job> {
         let own = self.places.get(&job.id).map(|&(_, key)| (key, job.id));
         let scope = cluster.scope(job);
@@ -236,6 +366,15 @@ impl<K: Ord + Copy> Queue<K> {
     }
 
     /// Counts what is ahead of a waiting job.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut queue = Queue::default();
+    /// # queue.update(round, |job| job.submitted);
+    /// let explanation = queue.explain(round.cluster(), wide, "jobs start in order").unwrap();
+    /// assert_eq!(explanation.terms[0], ("jobs ahead".into(), 1.0));
+    /// # });
+    /// ```
     pub fn explain(&self, cluster: &Cluster, job: &Job, summary: &str) -> Option<Explanation> {
         self.places.get(&job.id)?;
         let (jobs, gpus) = self.ahead_of(cluster, job).fold((0.0, 0.0), |(jobs, gpus), ahead| {

@@ -8,6 +8,13 @@ use crate::testing::with_records;
 use crate::{IN_SANDBOX, JobId, Mib, NodeId, Outcome, Request, Span, Time};
 
 /// What was measured of a job. A missing figure is unknown, not zero.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let is_light = |it: records::Profile| !it.warming_up && it.gpu_utilization < Some(40.0);
+/// assert_eq!(records::profile(running.id).map(is_light), Some(false));
+/// # });
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
     /// Percent of the time that a kernel ran, averaged over its GPUs.
@@ -39,6 +46,13 @@ pub struct Profile {
 }
 
 /// How fast a job reads, after warming up.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let traffic: records::Traffic = records::profile(running.id).unwrap().traffic.unwrap();
+/// assert!(traffic.bytes_per_second > 1e8);
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Traffic {
     /// Up to the time when it last read at a tenth of this rate or more.
@@ -50,6 +64,14 @@ pub struct Traffic {
 }
 
 /// What a job says of its own progress. It may lie.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let progress: records::Progress = records::profile(running.id).unwrap().progress.unwrap();
+/// let left = progress.epoch_time.unwrap().mul_f64(progress.total.unwrap() - progress.done);
+/// assert_eq!(left, Span::from_mins(50));
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Progress {
     /// Epochs, of which the last may be a fraction.
@@ -63,6 +85,13 @@ pub struct Progress {
 }
 
 /// What a running job does with the cores it has now. A missing figure is unknown, not zero.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let records::Load { memory_traffic, .. } = records::load(running.id);
+/// assert_eq!(memory_traffic, Some(12.0));
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
     /// Only for a job that holds cores.
@@ -72,6 +101,13 @@ pub struct Load {
 }
 
 /// A job's GPU utilisation since its start or its last resize, without the warm-up.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let stint: records::Stint = records::load(running.id).stint.unwrap();
+/// assert_eq!((stint.cpus, stint.gpu_utilization), (8, 85.0));
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Stint {
     /// The cores that it held meanwhile, on all its nodes.
@@ -83,6 +119,13 @@ pub struct Stint {
 }
 
 /// A job that has ended.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let past: records::PastJob = records::history(0).next().unwrap();
+/// assert_eq!((past.outcome, past.ran_for), (Outcome::Completed, Span::from_mins(5)));
+/// # });
+/// ```
 #[derive(Clone, Debug)]
 pub struct PastJob {
     /// Its position in the history; later jobs have higher ones.
@@ -108,6 +151,12 @@ pub struct PastJob {
 }
 
 /// An active job's GPU-seconds since its submission.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// assert_eq!(records::job_usage(running.id).unwrap().received, 2_400.0);
+/// # });
+/// ```
 pub fn job_usage(job: JobId) -> Option<Usage> {
     if !IN_SANDBOX {
         return with_records(|it| it.job_usage.get(&job).copied());
@@ -116,6 +165,13 @@ pub fn job_usage(job: JobId) -> Option<Usage> {
 }
 
 /// A tenant's GPU-seconds from the last full hour at or before `since`, 31 days back at most.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let usage = records::tenant_usage("vision", round.now() - Span::DAY).unwrap();
+/// assert!(usage.received < usage.entitled);
+/// # });
+/// ```
 pub fn tenant_usage(tenant: &str, since: Time) -> Option<Usage> {
     if !IN_SANDBOX {
         return with_records(|it| it.tenant_usage.get(tenant).copied());
@@ -124,6 +180,12 @@ pub fn tenant_usage(tenant: &str, since: Time) -> Option<Usage> {
 }
 
 /// None until the job has been sampled.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// assert!(records::profile(running.id).is_some() && records::profile(narrow.id).is_none());
+/// # });
+/// ```
 pub fn profile(job: JobId) -> Option<Profile> {
     if !IN_SANDBOX {
         return with_records(|it| it.profiles.get(&job).cloned());
@@ -132,6 +194,12 @@ pub fn profile(job: JobId) -> Option<Profile> {
 }
 
 /// All is unknown of a job that is not running.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// assert!(records::load(narrow.id).stint.is_none());
+/// # });
+/// ```
 pub fn load(job: JobId) -> Load {
     if !IN_SANDBOX {
         return with_records(|it| it.loads.get(&job).copied().unwrap_or_default());
@@ -146,6 +214,12 @@ pub fn load(job: JobId) -> Load {
 }
 
 /// GB/s to and from a node's memory at the last sample, whoever caused it.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// assert_eq!(records::memory_traffic(NodeId(0)), Some(15.0));
+/// # });
+/// ```
 pub fn memory_traffic(node: NodeId) -> Option<f64> {
     if !IN_SANDBOX {
         return with_records(|it| it.memory_traffic.get(&node).copied());
@@ -154,6 +228,13 @@ pub fn memory_traffic(node: NodeId) -> Option<f64> {
 }
 
 /// The ended jobs from sequence number `first` on, oldest first, fetched as they are needed.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let next = records::history(0).last().map_or(0, |past| past.sequence + 1);
+/// assert_eq!(records::history(next).count(), 0, "nothing has ended since");
+/// # });
+/// ```
 pub fn history(mut first: u64) -> impl Iterator<Item = PastJob> {
     let pages = std::iter::from_fn(move || {
         let page: Vec<PastJob> = match IN_SANDBOX {
@@ -169,6 +250,13 @@ pub fn history(mut first: u64) -> impl Iterator<Item = PastJob> {
 }
 
 /// What a policy of this name last stored with [`Round::save`](crate::Round::save).
+///
+/// ```
+/// # use hotberth_sdk::{testing::*, *};
+/// let mut bench = Bench::new(&[1]);
+/// bench.round(|round| round.save(vec![7]));
+/// assert_eq!(records::blob(), Some(vec![7]));
+/// ```
 pub fn blob() -> Option<Vec<u8>> {
     if !IN_SANDBOX {
         return with_records(|it| it.blob.clone());

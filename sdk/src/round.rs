@@ -43,6 +43,12 @@ impl News {
 }
 
 /// What a policy answered in one round.
+///
+/// ```
+/// # use hotberth_sdk::{testing::*, *};
+/// let decision = Bench::new(&[1]).round(|round| round.wake_at(Time(5)));
+/// assert!(decision.plans.is_empty() && decision.wake_at == Some(Time(5)));
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Decision {
@@ -62,6 +68,14 @@ pub struct Decision {
 ///
 /// Placement allows for the plans proposed earlier in the round. The [`Cluster`] does not: it shows
 /// them in the next round, if the host accepted them.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let allocation = round.place(narrow).unwrap();
+/// round.propose(Plan::new("it fits").start(narrow.id, allocation));
+/// assert!(round.free_gpus(NodeId(1)) == 2 && narrow.is_waiting());
+/// # });
+/// ```
 pub struct Round<'a> {
     pub(crate) cluster: &'a Cluster,
     news: &'a News,
@@ -99,21 +113,48 @@ impl<'a> Round<'a> {
     }
 
     /// The time of this call.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.now(), narrow.submitted);
+    /// # });
+    /// ```
     pub fn now(&self) -> Time {
         self.cluster.now
     }
 
     /// The cluster as the host last reported it.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.cluster().jobs().count(), 3);
+    /// # });
+    /// ```
     pub fn cluster(&self) -> &'a Cluster {
         self.cluster
     }
 
     /// The jobs that arrived, changed or ended since the previous round, in ascending order.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let ended = round.changed_jobs().iter().filter(|&&id| round.cluster().job(id).is_none());
+    /// assert_eq!(ended.count(), 0);
+    /// # });
+    /// ```
     pub fn changed_jobs(&self) -> &'a [JobId] {
         &self.news.changed
     }
 
     /// The previous round's plans that changed nothing.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// for rejection in round.rejections() {
+    ///     log(Level::Warn, &rejection.detail);
+    /// }
+    /// # });
+    /// ```
     pub fn rejections(&self) -> &'a [Rejection] {
         &self.news.rejections
     }
@@ -123,17 +164,35 @@ impl<'a> Round<'a> {
     /// A job that one node could hold is never split, and gets the node with the fewest free GPUs
     /// that suffice. A larger one gets whole nodes, and the rest from the emptiest node left. Ties
     /// go to the lowest node and GPU. A frozen job gets the GPU it was frozen on.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.place(narrow), Ok(vec![Slot { node: NodeId(1), gpus: vec![0, 1], cpus: 0 }]));
+    /// # });
+    /// ```
     pub fn place(&self, job: &Job) -> Result<Allocation, NoRoom> {
         self.place_on(job, |_| true)
     }
 
     /// Like [`place`](Self::place), on the nodes for which `open` is true.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.place_on(narrow, |node| node == NodeId(0)), Err(NoRoom::Busy));
+    /// # });
+    /// ```
     pub fn place_on(&self, job: &Job, open: impl Fn(NodeId) -> bool) -> Result<Allocation, NoRoom> {
         Placement::new(self.cluster, self.occupancy, job).find(|_| true, open)
     }
 
     /// Like [`place`](Self::place), as if there were only the nodes for which `exists` is true. So a
     /// job that they could never hold gives [`NoRoom::OutOfService`].
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.place_within(wide, |node| node == NodeId(1)), Err(NoRoom::OutOfService));
+    /// # });
+    /// ```
     pub fn place_within(
         &self,
         job: &Job,
@@ -143,6 +202,12 @@ impl<'a> Round<'a> {
     }
 
     /// The nodes of a job's scope that have GPUs of the kind and size it needs, if it needs any.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(*round.usable_nodes(wide), [NodeId(0), NodeId(1)]);
+    /// # });
+    /// ```
     pub fn usable_nodes(&self, job: &Job) -> Cow<'a, [NodeId]> {
         let (placement, nodes) =
             (Placement::new(self.cluster, self.occupancy, job), &self.cluster.scope(job).nodes);
@@ -153,27 +218,60 @@ impl<'a> Round<'a> {
     }
 
     /// What a node has for a job, for a policy that chooses nodes or cores itself.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let nodes = round.usable_nodes(narrow);
+    /// let emptiest = nodes.iter().max_by_key(|&&node| round.offer(narrow, node).free_gpus);
+    /// assert_eq!(emptiest, Some(&NodeId(1)));
+    /// # });
+    /// ```
     #[inline]
     pub fn offer(&self, job: &Job, node: NodeId) -> Offer {
         Placement::new(self.cluster, self.occupancy, job).offer(node)
     }
 
     /// A job's GPUs with any number of cores, on a node whose [`offer`](Self::offer) suffices.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.slot(narrow, NodeId(1), 6), Slot { node: NodeId(1), gpus: vec![0, 1], cpus: 6 });
+    /// # });
+    /// ```
     pub fn slot(&self, job: &Job, node: NodeId, cpus: u32) -> Slot {
         Placement::new(self.cluster, self.occupancy, job).slot(node, job.request.gpus, cpus)
     }
 
     /// Whether starting a job would put its user or tenant over a limit.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(!round.is_over_limit(wide));
+    /// # });
+    /// ```
     pub fn is_over_limit(&self, job: &Job) -> bool {
         self.occupancy.over_limit(self.cluster, job)
     }
 
     /// The GPUs of a running job, if the host would let a waiting one join it there.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.place_beside(narrow, running), None, "neither has consented");
+    /// # });
+    /// ```
     pub fn place_beside(&self, job: &Job, partner: &Job) -> Option<Allocation> {
         Placement::new(self.cluster, self.occupancy, job).beside(partner)
     }
 
     /// Proposes a plan.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// round.propose(Plan::new("it fits").start(narrow.id, round.place(narrow).unwrap()));
+    /// assert_eq!(round.free_gpus(NodeId(1)), 2);
+    /// # });
+    /// ```
     pub fn propose(&mut self, plan: Plan) {
         self.suppose(&plan.actions, Direction::Take);
         self.planned.extend(plan.actions.iter().map(Action::job));
@@ -181,16 +279,36 @@ impl<'a> Round<'a> {
     }
 
     /// Whether a plan of this round names the job.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// round.propose(Plan::new("its time is up").stop(running.id, StopMode::Checkpoint));
+    /// assert!(round.has_plan_for(running.id));
+    /// # });
+    /// ```
     pub fn has_plan_for(&self, job: JobId) -> bool {
         self.planned.contains(&job)
     }
 
     /// Whether the round has a plan for the job, or [holds](Self::hold) room for it.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// round.hold(narrow.id, round.place(narrow).unwrap());
+    /// assert!(round.provides_for(narrow.id) && !round.has_plan_for(narrow.id));
+    /// # });
+    /// ```
     pub fn provides_for(&self, job: JobId) -> bool {
         self.has_plan_for(job) || self.held.iter().any(|start| start.job() == job)
     }
 
     /// Says why a job waits. Repeating a reason is cheap: only changes reach the host.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// round.note(wide.id, "wide jobs run at night");
+    /// # });
+    /// ```
     pub fn note(&mut self, job: JobId, reason: impl Into<Cow<'static, str>>) {
         let reason = reason.into();
         // Comparing text is slow in the sandbox, and mostly it is the very same constant.
@@ -203,42 +321,94 @@ impl<'a> Round<'a> {
     }
 
     /// Asks for a round no later than this. Ask in every round for as long as it is needed.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// round.wake_at(running.status.since + Span::from_mins(15));
+    /// # });
+    /// ```
     pub fn wake_at(&mut self, time: Time) {
         self.answer.wake_at = Some(self.answer.wake_at.map_or(time, |earlier| earlier.min(time)));
     }
 
     /// Stores bytes that later instances can read with [`records::blob`](crate::records::blob).
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// round.save(wide.id.0.to_le_bytes().into());
+    /// # });
+    /// ```
     pub fn save(&mut self, blob: Vec<u8>) {
         self.answer.blob = Some(blob);
     }
 
     /// Asks for a call of [`Policy::train`](crate::Policy::train). Ask in every round until
     /// [`trained`](Self::trained) says that it has happened.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// if records::blob().is_none() {
+    ///     round.ask_to_train();
+    /// }
+    /// # });
+    /// ```
     pub fn ask_to_train(&mut self) {
         self.answer.train = true;
     }
 
     /// Whether a training that has just ended replaced the blob; none if none has ended.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let new_model = round.trained().filter(|&replaced| replaced).and_then(|_| records::blob());
+    /// assert_eq!(new_model, None);
+    /// # });
+    /// ```
     pub fn trained(&self) -> Option<bool> {
         self.news.trained
     }
 
     /// Whether a node or a scope is new or has changed.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(round.layout_changed(), "as always in an instance's first round");
+    /// # });
+    /// ```
     pub fn layout_changed(&self) -> bool {
         self.news.layout_changed
     }
 
     /// Whether anything happened that is not about one job: to rules, tenants, nodes or earlier plans.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let is_only_woken = !round.has_general_news() && round.changed_jobs().is_empty();
+    /// assert!(!is_only_woken);
+    /// # });
+    /// ```
     pub fn has_general_news(&self) -> bool {
         self.news.is_general
     }
 
     /// How many of a node's ready GPUs no job claims, or is proposed to.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!([0, 1].map(|node| round.free_gpus(NodeId(node))), [0, 4]);
+    /// # });
+    /// ```
     pub fn free_gpus(&self, node: NodeId) -> u32 {
         self.occupancy.nodes[node.index()].free
     }
 
     /// Whether no job claims any of a node's GPUs, or is proposed to.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(round.is_idle(NodeId(1)) && !round.is_idle(NodeId(0)));
+    /// # });
+    /// ```
     pub fn is_idle(&self, node: NodeId) -> bool {
         self.occupancy.nodes[node.index()].claims.iter().all(|&claims| claims <= 0)
     }

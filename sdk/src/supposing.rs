@@ -6,6 +6,13 @@ use crate::{Action, Allocation, Job, JobId, NoRoom, Round};
 impl<'a> Round<'a> {
     /// Supposes that running jobs end in some order. Returns those that must end before a job fits,
     /// and where it would then go.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let (must_end, _) = round.place_eventually(wide, [running].into_iter()).unwrap();
+    /// assert_eq!(must_end[0].id, running.id);
+    /// # });
+    /// ```
     pub fn place_eventually<'j>(
         &mut self,
         job: &Job,
@@ -47,6 +54,12 @@ impl<'a> Round<'a> {
     }
 
     /// Like [`place`](Self::place), supposing that some actions came first.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(round.place_after(wide, &[Action::Stop(running.id, StopMode::Checkpoint)]).is_ok());
+    /// # });
+    /// ```
     pub fn place_after(&mut self, job: &Job, actions: &[Action]) -> Result<Allocation, NoRoom> {
         self.suppose(actions, Direction::Take);
         let placed = self.place(job);
@@ -56,6 +69,15 @@ impl<'a> Round<'a> {
 
     /// Like [`place_eventually`](Self::place_eventually), but of the jobs returned none can be spared.
     /// Those later in the order are spared first.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let (victims, allocation) = round.make_room(wide, [running].into_iter()).unwrap();
+    /// let mut plan = Plan::new("for a wide job");
+    /// plan.actions.extend(victims.iter().map(|it| Action::Stop(it.id, StopMode::Checkpoint)));
+    /// round.propose(plan.start(wide.id, allocation));
+    /// # });
+    /// ```
     pub fn make_room<'j>(
         &mut self,
         job: &Job,
@@ -81,6 +103,12 @@ impl<'a> Round<'a> {
     }
 
     /// Looks at the cluster as if some jobs had left their allocations.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(round.without(&[running], |round| round.place(wide)).is_ok());
+    /// # });
+    /// ```
     pub fn without<T>(&mut self, gone: &[&Job], look: impl FnOnce(&mut Self) -> T) -> T {
         self.suppose_gone(gone, 0, gone.len());
         let seen = look(self);
@@ -89,6 +117,13 @@ impl<'a> Round<'a> {
     }
 
     /// Looks at the cluster as if the allocations of some stopping jobs were not on offer.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// round.propose(Plan::new("its time is up").stop(running.id, StopMode::Checkpoint));
+    /// assert_eq!(round.lingering(&[running], |round| round.place(wide)), Err(NoRoom::Busy));
+    /// # });
+    /// ```
     pub fn lingering<T>(&mut self, stopping: &[&Job], look: impl FnOnce(&mut Self) -> T) -> T {
         self.suppose_gone(stopping, stopping.len(), 0);
         let seen = look(self);
@@ -98,6 +133,14 @@ impl<'a> Round<'a> {
 
     /// Keeps an allocation for a waiting job, from the rest of this round's placements. Other jobs may
     /// still be on it. The host knows nothing of this, so do it in every round.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let (_, allocation) = round.place_eventually(wide, [running].into_iter()).unwrap();
+    /// round.hold(wide.id, allocation);
+    /// assert_eq!(round.place(narrow), Err(NoRoom::Busy));
+    /// # });
+    /// ```
     pub fn hold(&mut self, job: JobId, allocation: Allocation) {
         let start = Action::Start(job, allocation, None);
         self.occupancy.suppose(self.cluster, &start, Direction::Take);

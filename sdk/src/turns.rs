@@ -8,6 +8,14 @@ use crate::queue::{BEHIND, LOOK_PAST};
 use crate::{Cluster, Job, JobId, Round, ScopeId};
 
 /// What a tenant's running and reserved jobs hold.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// # let mut turns = Turns::default();
+/// # turns.update(round, |_| true);
+/// assert_eq!(turns.holding("vision"), Holding { gpus: 4, cpus: 8 });
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Holding {
     /// A shared GPU counts for both jobs.
@@ -17,6 +25,13 @@ pub struct Holding {
 }
 
 /// What came of a job's turn.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let turn = |job: &Job| round.place(job).map_or(Turn::Blocked, |_| Turn::Started(0));
+/// assert_eq!([turn(narrow), turn(wide)], [Turn::Started(0), Turn::Blocked]);
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
     /// Its start is proposed, with this many cores.
@@ -30,6 +45,18 @@ pub enum Turn {
 /// Each tenant's waiting jobs in arrival order, and what its other jobs hold.
 ///
 /// A round costs as much as what changed in it, plus a turn for each tenant with jobs waiting.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let (mut turns, mut order) = (Turns::default(), Vec::new());
+/// turns.update(round, |_| true);
+/// turns.walk(round, |held| held.gpus as f64, |_, job| {
+///     order.push(job.request.tenant.clone());
+///     Turn::Passed
+/// });
+/// assert_eq!(order, ["speech", "vision"]);
+/// # });
+/// ```
 #[derive(Debug, Default)]
 pub struct Turns {
     accounts: Vec<Account>,
@@ -52,6 +79,14 @@ struct Account {
 
 impl Turns {
     /// Follows the round's changes to the jobs for which `belongs` is true. Call it in every round.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let mut large = Turns::default();
+    /// large.update(round, |job| job.request.gpus > 2);
+    /// assert_eq!(large.oldest(), Some(wide.id));
+    /// # });
+    /// ```
     pub fn update(&mut self, round: &Round, belongs: impl Fn(&Job) -> bool) {
         for &id in round.changed_jobs() {
             self.forget(id);
@@ -89,16 +124,40 @@ impl Turns {
     }
 
     /// The waiting job that arrived first.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut turns = Turns::default();
+    /// # turns.update(round, |_| true);
+    /// assert_eq!(turns.oldest(), Some(narrow.id));
+    /// # });
+    /// ```
     pub fn oldest(&self) -> Option<JobId> {
         self.lines.values().filter_map(|jobs| jobs.first().copied()).min()
     }
 
     /// What a tenant's jobs hold, of those that belong here.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut turns = Turns::default();
+    /// # turns.update(round, |_| true);
+    /// assert_eq!(turns.holding("speech").gpus, 0);
+    /// # });
+    /// ```
     pub fn holding(&self, tenant: &str) -> Holding {
         self.tenants.get(tenant).map(|&account| self.accounts[account].holding).unwrap_or_default()
     }
 
     /// What all jobs hold, of those that belong here.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut turns = Turns::default();
+    /// # turns.update(round, |_| true);
+    /// assert_eq!(turns.total().gpus, 4);
+    /// # });
+    /// ```
     pub fn total(&self) -> Holding {
         self.accounts.iter().fold(Holding::default(), |sum, Account { holding, .. }| Holding {
             gpus: sum.gpus + holding.gpus,
@@ -107,6 +166,14 @@ impl Turns {
     }
 
     /// How many of its own tenant's jobs wait ahead of a job; none unless it waits here.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut turns = Turns::default();
+    /// # turns.update(round, |_| true);
+    /// assert_eq!(turns.ahead_of(wide.id), Some(0));
+    /// # });
+    /// ```
     pub fn ahead_of(&self, job: JobId) -> Option<usize> {
         let jobs = self.lines.get(&self.entries.get(&job)?.0)?;
         jobs.contains(&job).then(|| jobs.range(..job).count())
@@ -116,6 +183,19 @@ impl Turns {
     ///
     /// `visit` should start each job or say why it waits. The jobs it does not reach are said to be
     /// queued behind others.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// # let mut turns = Turns::default();
+    /// # turns.update(round, |_| true);
+    /// turns.walk(round, |held| held.gpus as f64, |round, job| {
+    ///     let Ok(allocation) = round.place(job) else { return Turn::Blocked };
+    ///     round.propose(Plan::new("its tenant holds least").start(job.id, allocation));
+    ///     Turn::Started(job.request.cpus)
+    /// });
+    /// assert!(round.has_plan_for(narrow.id));
+    /// # });
+    /// ```
     pub fn walk<'a>(
         &mut self,
         round: &mut Round<'a>,

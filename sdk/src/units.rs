@@ -4,6 +4,12 @@ use std::fmt;
 use std::ops::{Add, Div, Mul, Sub};
 
 /// Grows with each submission, so it breaks ties in arrival order.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// assert!(running.id < narrow.id);
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId(pub u64);
 
@@ -14,28 +20,59 @@ impl fmt::Display for JobId {
 }
 
 /// A node's position in [`Cluster::nodes`](crate::Cluster::nodes).
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// assert_eq!(round.cluster().node(NodeId(1)).name, "node-1");
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeId(pub u32);
 
 impl NodeId {
     /// For indexing tables that have a row per node.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let marks = [false, true];
+    /// assert!(marks[NodeId(1).index()]);
+    /// ```
     pub fn index(self) -> usize {
         self.0 as usize
     }
 }
 
 /// Names a [`Scope`](crate::Scope).
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// assert_eq!(narrow.scope, ScopeId(0));
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ScopeId(pub u32);
 
 impl ScopeId {
     /// For indexing tables that have a row per scope.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.cluster().scopes()[wide.scope.index()].id, wide.scope);
+    /// # });
+    /// ```
     pub fn index(self) -> usize {
         self.0 as usize
     }
 }
 
 /// One GPU of the cluster.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// let first = GpuId { node: NodeId(0), index: 0 };
+/// assert!(!round.cluster().scope(narrow).excluded.contains(&first));
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GpuId {
     /// The node it is in.
@@ -45,10 +82,22 @@ pub struct GpuId {
 }
 
 /// An amount of memory, in units of 2^20 bytes.
+///
+/// ```
+/// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+/// assert!(round.cluster().node(NodeId(0)).gpus[0].memory >= Some(Mib(32 << 10)));
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Mib(pub u64);
 
 /// A moment, in microseconds. Only differences are meaningful.
+///
+/// ```
+/// # use hotberth_sdk::*;
+/// let start = Time(0);
+/// assert_eq!((start + Span::DAY) - start, Span::DAY);
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Time(pub u64);
 
@@ -57,12 +106,22 @@ impl Time {
     pub const NEVER: Self = Self(u64::MAX);
 
     /// The first multiple of `interval` from this moment on, so that decisions can be made together.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert_eq!(Time(61).next_tick(Span(60)), Time(120));
+    /// ```
     pub fn next_tick(self, interval: Span) -> Self {
         self.0.checked_next_multiple_of(interval.0).map_or(Self::NEVER, Self)
     }
 }
 
 /// A length of time, in microseconds. Arithmetic on times stops at zero and at the largest value.
+///
+/// ```
+/// # use hotberth_sdk::*;
+/// assert_eq!((Span::DAY / 4 - Span::from_hours(4)).to_string(), "2h");
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Span(pub u64);
 
@@ -76,36 +135,71 @@ impl Span {
     pub const DAY: Self = Self::from_hours(24);
 
     /// A span of whole milliseconds.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert_eq!(Span::from_millis(2), Span(2_000));
+    /// ```
     pub const fn from_millis(millis: u64) -> Self {
         Self(millis.saturating_mul(1_000))
     }
 
     /// A span of whole minutes.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert_eq!(Span::from_mins(2), Span::from_secs(120));
+    /// ```
     pub const fn from_mins(minutes: u64) -> Self {
         Self::from_secs(minutes.saturating_mul(60))
     }
 
     /// A span of whole hours.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert_eq!(Span::from_hours(48), Span::DAY * 2);
+    /// ```
     pub const fn from_hours(hours: u64) -> Self {
         Self::from_mins(hours.saturating_mul(60))
     }
 
     /// A span of whole seconds.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert_eq!(Span::from_secs(2), Span(2_000_000));
+    /// ```
     pub const fn from_secs(seconds: u64) -> Self {
         Self(seconds.saturating_mul(1_000_000))
     }
 
     /// Anything negative, or not a number, gives zero.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert_eq!([0.25, -1.0].map(Span::from_secs_f64), [Span::from_millis(250), Span::ZERO]);
+    /// ```
     pub fn from_secs_f64(seconds: f64) -> Self {
         Self((seconds * 1e6).round() as u64)
     }
 
     /// Its length in seconds.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert_eq!(Span::from_millis(1_500).as_secs_f64(), 1.5);
+    /// ```
     pub fn as_secs_f64(self) -> f64 {
         self.0 as f64 / 1e6
     }
 
     /// Rounds down.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// assert_eq!(Span::from_secs(10).mul_f64(0.5), Span::from_secs(5));
+    /// ```
     pub fn mul_f64(self, factor: f64) -> Self {
         Self((self.0 as f64 * factor) as u64)
     }

@@ -5,16 +5,38 @@ use std::collections::BTreeMap;
 use super::{Pool, Stream, StreamId};
 
 /// Each stream's [demand](Stream::demand) at some moment.
+///
+/// ```
+/// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+/// let mut bench = Bench::new(1);
+/// let id = bench.stream(100, &[(1, 10), (8, 20)]);
+/// bench.measure(id, 100.0);
+/// let planned = Demands::of(bench.pool());
+/// bench.measure(id, 150.0);
+/// assert_eq!(planned.change(bench.pool().stream(id).unwrap()), Some(1.5));
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Demands(BTreeMap<StreamId, f64>);
 
 impl Demands {
     /// As they are now.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(Demands::of(pool).change(stream), Some(1.0));
+    /// # });
+    /// ```
     pub fn of(pool: &Pool) -> Self {
         Self(pool.streams().map(|stream| (stream.id, stream.demand())).collect())
     }
 
     /// A stream's present demand over the one that was noted. None for a newer stream.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(Demands::default().change(stream), None);
+    /// # });
+    /// ```
     pub fn change(&self, stream: &Stream) -> Option<f64> {
         Some(stream.demand() / self.0.get(&stream.id)?)
     }

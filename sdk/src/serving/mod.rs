@@ -81,24 +81,85 @@ use crate::{Description, Settings};
 ///
 /// The host may drop an instance at any moment and start another, which learns the pool and the
 /// waiting requests like any other change. An invalid answer ejects the policy.
+///
+/// ```
+/// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+/// fn serves_at_once<P: ServingPolicy>() -> Result<bool, String> {
+///     let (mut policy, mut bench) = (P::new(&P::describe().defaults())?, Bench::new(1));
+///     let id = bench.stream(100, &[(1, 10)]);
+///     let request = bench.request(id);
+///     Ok(bench.decide(&mut policy).started() == [request])
+/// }
+/// ```
 pub trait ServingPolicy: Sized + 'static {
     /// Its name, version and parameters.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{Description, description, serving::*};
+    /// fn describe() -> Description {
+    ///     description!().parameter("max_batch", 8, "The most rows in a batch")
+    /// }
+    /// ```
     fn describe() -> Description;
 
     /// Makes an instance, or says what is wrong with the settings.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{Settings, serving::*};
+    /// # struct Mine { max_batch: u32 } impl Mine {
+    /// fn new(settings: &Settings) -> Result<Self, String> {
+    ///     Ok(Self { max_batch: settings.within("max_batch", 1..=4_096)? })
+    /// }
+    /// # }
+    /// ```
     fn new(settings: &Settings) -> Result<Self, String>;
 
     /// Gives a new plan, or none to keep the last. Called once a second, and on changes.
     ///
     /// The last plan `is_outdated` if this instance has none in force, or if more has changed than
     /// loads and what that plan brought about.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*;
+    /// # struct Mine; impl Mine {
+    /// fn plan(&mut self, pool: &Pool, is_outdated: bool) -> Option<Plan> {
+    ///     is_outdated.then(|| Plan::one_replica_each(pool))
+    /// }
+    /// # }
+    /// ```
     fn plan(&mut self, pool: &Pool, is_outdated: bool) -> Option<Plan>;
 
     /// Starts batches and drops requests. Called after each `plan`, and whenever a batch could start.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*;
+    /// # struct Mine { queues: Queues } impl Mine {
+    /// fn dispatch(&mut self, round: &mut Round) {
+    ///     self.queues.update(round);
+    ///     for device in round.idle_devices() {
+    ///         round.run(device.id, self.queues.take_most_urgent(round.pool(), device, 8));
+    ///     }
+    /// }
+    /// # }
+    /// ```
     fn dispatch(&mut self, round: &mut Round);
 }
 
 /// Makes a [`ServingPolicy`] the one that this crate's component exports.
+///
+/// ```
+/// # use hotberth_sdk::{Description, Settings, description, serving::*};
+/// struct Idle;
+///
+/// impl ServingPolicy for Idle {
+///     fn describe() -> Description { description!() }
+///     fn new(_: &Settings) -> Result<Self, String> { Ok(Self) }
+///     fn plan(&mut self, _: &Pool, _: bool) -> Option<Plan> { None }
+///     fn dispatch(&mut self, _: &mut Round) {}
+/// }
+///
+/// hotberth_sdk::export_serving_policy!(Idle);
+/// ```
 #[macro_export]
 macro_rules! export_serving_policy {
     ($policy:ty) => {

@@ -8,6 +8,16 @@ use crate::Span;
 /// Replaces the previous plan. Devices that it leaves out go back to training.
 ///
 /// The host loads a model's new replicas before it unloads the old, where memory allows.
+///
+/// ```
+/// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+/// let mut plan = Plan::new("every model everywhere");
+/// for device in pool.devices_for(stream) {
+///     plan.add(pool, device, Share { stream: stream.id, batch: 4, rate: 25.0 });
+/// }
+/// assert_eq!(plan.placements.len(), 2);
+/// # });
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     /// What each device is for.
@@ -21,6 +31,13 @@ pub struct Plan {
 }
 
 /// What one device is for.
+///
+/// ```
+/// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+/// let Placement { cycle, shares } = &Plan::one_replica_each(pool).placements[&gpu.id];
+/// assert!(cycle.is_none() && shares.len() == 1);
+/// # });
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Placement {
     /// The time in which it is planned to run one batch of each share.
@@ -30,6 +47,13 @@ pub struct Placement {
 }
 
 /// A stream's place on a device. The host loads its models, and only shows the numbers.
+///
+/// ```
+/// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+/// let spare = Share { stream: stream.id, batch: 1, rate: 0.0 };
+/// assert!(Plan::new("for what spills over").add(pool, gpu, spare));
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Share {
     /// Whose it is.
@@ -42,11 +66,22 @@ pub struct Share {
 
 impl Plan {
     /// A plan that uses no device yet.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*;
+    /// assert!(Plan::new("all devices go back to training").placements.is_empty());
+    /// ```
     pub fn new(reason: impl Into<String>) -> Self {
         Self { reason: reason.into(), ..Self::default() }
     }
 
     /// Gives each stream the device that has the fewest others. It stays where it is loaded.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(Plan::one_replica_each(pool).shares_of(stream.id).count(), 1);
+    /// # });
+    /// ```
     pub fn one_replica_each(pool: &Pool) -> Self {
         let mut plan = Self::new("one replica each");
         for stream in pool.streams() {
@@ -63,6 +98,14 @@ impl Plan {
     }
 
     /// Adds the share if the host would accept it there, and says whether it did.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// let (mut plan, share) = (Plan::default(), Share { stream: stream.id, batch: 4, rate: 50.0 });
+    /// assert!(plan.add(pool, gpu, share));
+    /// assert!(!plan.add(pool, gpu, share), "it is there already");
+    /// # });
+    /// ```
     pub fn add(&mut self, pool: &Pool, device: &Device, share: Share) -> bool {
         let residents = || self.shares_on(device.id).iter().map(|resident| resident.stream);
         let is_valid = pool.stream(share.stream).is_some_and(|stream| pool.suits(stream, device))
@@ -75,16 +118,34 @@ impl Plan {
     }
 
     /// Empty if the plan leaves the device out.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert!(Plan::one_replica_each(pool).shares_on(DeviceId(1)).is_empty());
+    /// # });
+    /// ```
     pub fn shares_on(&self, device: DeviceId) -> &[Share] {
         self.placements.get(&device).map_or(&[], |placement| &placement.shares)
     }
 
     /// A stream's place on one device.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(Plan::one_replica_each(pool).share(stream.id, gpu.id).unwrap().rate, 50.0);
+    /// # });
+    /// ```
     pub fn share(&self, stream: StreamId, device: DeviceId) -> Option<&Share> {
         self.shares_on(device).iter().find(|share| share.stream == stream)
     }
 
     /// A stream's places.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert!(Plan::one_replica_each(pool).shares_of(stream.id).map(|(id, _)| id).eq([gpu.id]));
+    /// # });
+    /// ```
     pub fn shares_of(&self, stream: StreamId) -> impl Iterator<Item = (DeviceId, &Share)> {
         self.placements
             .keys()

@@ -10,14 +10,33 @@ use super::{
 use crate::{Attributes, Mib, Span, Time};
 
 /// Names a [`Device`].
+///
+/// ```
+/// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+/// assert_eq!(pool.device(DeviceId(1)).unwrap().name, "gpu1");
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DeviceId(pub u32);
 
 /// Devices of one kind are equally fast. [`Pool::kind_name`] names it.
+///
+/// ```
+/// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+/// let kind: Kind = gpu.kind;
+/// assert!(pool.devices().all(|device| device.kind == kind));
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Kind(pub(super) usize);
 
 /// Something that runs one batch at a time.
+///
+/// ```
+/// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+/// assert_eq!((gpu.class, gpu.availability), (DeviceClass::Gpu, Availability::Held));
+/// # });
+/// ```
 #[derive(Clone, Debug)]
 pub struct Device {
     /// Its id.
@@ -40,12 +59,25 @@ pub struct Device {
 
 impl Device {
     /// Whether a batch may use the model here.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert!(gpu.serves(stream.model));
+    /// # });
+    /// ```
     pub fn serves(&self, model: ModelId) -> bool {
         self.replicas.get(&model).is_some_and(|&state| state != ReplicaState::Loading)
     }
 }
 
 /// Everything that is served, and everything that it could be served on.
+///
+/// ```
+/// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+/// let free = pool.devices().filter(|device| device.availability == Availability::Free);
+/// assert_eq!(free.count(), 1);
+/// # });
+/// ```
 #[derive(Debug, Default)]
 pub struct Pool {
     pub(super) now: Time,
@@ -58,51 +90,112 @@ pub struct Pool {
 
 impl Pool {
     /// The time of this call.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(pool.now(), round.now());
+    /// # });
+    /// ```
     pub fn now(&self) -> Time {
         self.now
     }
 
     /// In order of id.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert!(pool.devices().map(|device| device.id).eq([DeviceId(0), DeviceId(1)]));
+    /// # });
+    /// ```
     pub fn devices(&self) -> impl Iterator<Item = &Device> + Clone {
         self.devices.values()
     }
 
     /// In order of id.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(pool.streams().map(Stream::demand).sum::<f64>(), 50.0);
+    /// # });
+    /// ```
     pub fn streams(&self) -> impl Iterator<Item = &Stream> + Clone {
         self.streams.values()
     }
 
     /// None once it has been removed.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert!(pool.device(gpu.id).is_some() && pool.device(DeviceId(9)).is_none());
+    /// # });
+    /// ```
     pub fn device(&self, id: DeviceId) -> Option<&Device> {
         self.devices.get(&id)
     }
 
     /// None once it has been removed.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{Mib, serving::*}; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(pool.model(stream.model).unwrap().memory, Mib(1_000));
+    /// # });
+    /// ```
     pub fn model(&self, id: ModelId) -> Option<&Model> {
         self.models.get(&id)
     }
 
     /// None once it has been removed.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{Span, serving::*}; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(pool.stream(round.arrivals()[0].stream).unwrap().target, Span::from_millis(100));
+    /// # });
+    /// ```
     pub fn stream(&self, id: StreamId) -> Option<&Stream> {
         self.streams.get(&id)
     }
 
     /// The layers that it shares with other streams.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert!(pool.group_of(stream).is_none());
+    /// # });
+    /// ```
     pub fn group_of(&self, stream: &Stream) -> Option<&Group> {
         self.groups.get(&stream.group?)
     }
 
     /// As the host calls it, such as `NVIDIA H100 80GB HBM3`.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(pool.kind_name(gpu.kind), "simulated GPU");
+    /// # });
+    /// ```
     pub fn kind_name(&self, kind: Kind) -> &str {
         &self.kinds.0[kind.0]
     }
 
     /// The stages of its query that take its results.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// let is_last_stage = pool.children(stream.id).next().is_none();
+    /// assert!(is_last_stage);
+    /// # });
+    /// ```
     pub fn children(&self, stream: StreamId) -> impl Iterator<Item = &Stream> {
         self.streams().filter(move |child| child.parent == Some(stream))
     }
 
     /// Its part of its query's target, were that split evenly over the query's longest chain.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(pool.even_budget(stream), stream.target, "it is the only stage");
+    /// # });
+    /// ```
     pub fn even_budget(&self, stream: &Stream) -> Span {
         let lineage = std::iter::successors(Some(stream), |stage| self.stream(stage.parent?));
         stream.target / self.longest_chain(lineage.last().unwrap_or(stream))
@@ -113,11 +206,23 @@ impl Pool {
     }
 
     /// What a batch of the stream needs on its device: its group's model, and its own.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert!(pool.models_of(stream).all(|model| gpu.serves(model)));
+    /// # });
+    /// ```
     pub fn models_of(&self, stream: &Stream) -> impl Iterator<Item = ModelId> + use<> {
         self.group_of(stream).map(|group| group.model).into_iter().chain([stream.model])
     }
 
     /// Whether the device could hold these streams' models together, and nothing else.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert!(pool.fit_together(pool.streams().map(|it| it.id), gpu));
+    /// # });
+    /// ```
     pub fn fit_together(&self, streams: impl IntoIterator<Item = StreamId>, on: &Device) -> bool {
         on.memory.is_none_or(|memory| {
             let streams = streams.into_iter().filter_map(|id| self.stream(id));
@@ -128,6 +233,12 @@ impl Pool {
     }
 
     /// For batches of this stream alone, shared layers included. None if it cannot run on the kind.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{Span, serving::*}; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(pool.table(stream, gpu.kind).unwrap().of(8), Some(Span::from_millis(40)));
+    /// # });
+    /// ```
     pub fn table(&self, stream: &Stream, kind: Kind) -> Option<Latencies> {
         let own = stream.profiles.on(kind)?;
         match self.group_of(stream) {
@@ -138,6 +249,12 @@ impl Pool {
 
     /// How long a batch of this stream alone would take. None if the device cannot run it: a model
     /// is not ready there, or no profile covers the batch.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{Span, serving::*}; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(pool.latency(stream.id, gpu, 3), Some(Span::from_millis(16)));
+    /// # });
+    /// ```
     pub fn latency(&self, stream: StreamId, device: &Device, rows: u32) -> Option<Span> {
         let stream = self.stream(stream)?;
         self.models_of(stream).all(|model| device.serves(model)).then_some(())?;
@@ -147,6 +264,12 @@ impl Pool {
     }
 
     /// Whether a plan may put the stream on the device, were that empty.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert!(pool.devices().all(|device| pool.suits(stream, device)));
+    /// # });
+    /// ```
     pub fn suits(&self, stream: &Stream, device: &Device) -> bool {
         device.availability != Availability::Unusable
             && stream.profiles.on(device.kind).is_some()
@@ -156,6 +279,12 @@ impl Pool {
 
     /// The GPUs that suit the stream or, if there are none, the cores. Those that serving holds
     /// come first, then free ones.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// assert_eq!(pool.devices_for(stream)[0].id, gpu.id);
+    /// # });
+    /// ```
     pub fn devices_for(&self, stream: &Stream) -> Vec<&Device> {
         let mut devices: Vec<_> = self.devices().filter(|it| self.suits(stream, it)).collect();
         let best = devices.iter().map(|device| device.class).min();

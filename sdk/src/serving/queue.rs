@@ -6,10 +6,23 @@ use super::{Device, Pool, Round, StreamId};
 use crate::Time;
 
 /// Grows with each submission, so it breaks ties in arrival order.
+///
+/// ```
+/// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+/// assert!(round.arrivals().iter().map(|request| request.id).eq([0, 1, 2].map(RequestId)));
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
 
 /// A request, without its data.
+///
+/// ```
+/// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+/// let Request { arrived, deadline, .. } = round.arrivals()[0];
+/// assert_eq!(deadline - arrived, stream.target);
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     /// Its id.
@@ -27,6 +40,15 @@ pub struct Request {
 }
 
 /// Requests in order of deadline, of one stream or of several.
+///
+/// ```
+/// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+/// let mut queue = Queue::default();
+/// round.arrivals().iter().for_each(|&request| queue.push(request));
+/// round.run(gpu.id, queue.take(2));
+/// assert_eq!(queue.rows(), 1);
+/// # });
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Queue {
     requests: VecDeque<Request>,
@@ -35,16 +57,41 @@ pub struct Queue {
 
 impl Queue {
     /// The most urgent.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// let mut queue = Queue::default();
+    /// round.arrivals().iter().for_each(|&request| queue.push(request));
+    /// assert_eq!(queue.first(), round.arrivals().first());
+    /// # });
+    /// ```
     pub fn first(&self) -> Option<&Request> {
         self.requests.front()
     }
 
     /// Of all its requests together.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// let mut queue = Queue::default();
+    /// round.arrivals().iter().for_each(|&request| queue.push(request));
+    /// assert_eq!(queue.rows(), 3);
+    /// # });
+    /// ```
     pub fn rows(&self) -> u32 {
         self.rows.try_into().unwrap_or(u32::MAX)
     }
 
     /// It is quickest for a request that is due after all the others.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// let mut queue = Queue::default();
+    /// round.arrivals().iter().for_each(|&request| queue.push(request));
+    /// queue.push(Request { id: RequestId(9), deadline: round.now(), ..round.arrivals()[0] });
+    /// assert_eq!(queue.first().unwrap().id, RequestId(9));
+    /// # });
+    /// ```
     pub fn push(&mut self, request: Request) {
         let is_ahead =
             |other: &Request| (other.deadline, other.id) < (request.deadline, request.id);
@@ -57,11 +104,27 @@ impl Queue {
     }
 
     /// Takes the most urgent.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// let mut queue = Queue::default();
+    /// round.arrivals().iter().for_each(|&request| queue.push(request));
+    /// assert_eq!(queue.pop().unwrap().id, RequestId(0));
+    /// # });
+    /// ```
     pub fn pop(&mut self) -> Option<Request> {
         self.requests.pop_front().inspect(|request| self.rows -= u64::from(request.rows))
     }
 
     /// Takes the most urgent requests that have at most so many rows together.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// let mut queue = Queue::default();
+    /// round.arrivals().iter().for_each(|&request| queue.push(request));
+    /// assert_eq!(queue.take(8).count(), 3);
+    /// # });
+    /// ```
     pub fn take(&mut self, mut rows: u32) -> impl Iterator<Item = Request> {
         std::iter::from_fn(move || {
             rows = rows.checked_sub(self.first()?.rows)?;
@@ -70,6 +133,15 @@ impl Queue {
     }
 
     /// Forgets the requests that the host has taken away. Call it in every round.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// let mut queue = Queue::default();
+    /// round.arrivals().iter().for_each(|&request| queue.push(request));
+    /// queue.forget_departures(round);
+    /// assert_eq!(queue.rows(), 3, "none has left");
+    /// # });
+    /// ```
     pub fn forget_departures(&mut self, round: &Round) {
         let departures = round.departures();
         if !departures.is_empty() {
@@ -89,11 +161,28 @@ impl IntoIterator for Queue {
 }
 
 /// One queue for each stream.
+///
+/// ```
+/// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+/// # let mut queues = Queues::default();
+/// # queues.update(round);
+/// round.run(gpu.id, queues.take_most_urgent(pool, gpu, 8));
+/// assert_eq!(queues.iter_mut().count(), 0);
+/// # });
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Queues(BTreeMap<StreamId, Queue>);
 
 impl Queues {
     /// Takes in the arrivals and forgets the departures. Call it in every round.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// let mut queues = Queues::default();
+    /// queues.update(round);
+    /// assert_eq!(queues.iter_mut().count(), 1);
+    /// # });
+    /// ```
     pub fn update(&mut self, round: &Round) {
         if round.has_pool_changed() {
             self.0.retain(|&stream, _| round.pool().stream(stream).is_some());
@@ -106,6 +195,14 @@ impl Queues {
 
     /// Takes a batch from the queue, of those that the device can serve, whose first request is due
     /// soonest. It has at most `max_rows`, unless that request alone has more.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// # let mut queues = Queues::default();
+    /// # queues.update(round);
+    /// assert_eq!(queues.take_most_urgent(pool, gpu, 2), round.arrivals()[..2]);
+    /// # });
+    /// ```
     pub fn take_most_urgent(
         &mut self,
         pool: &Pool,
@@ -128,6 +225,15 @@ impl Queues {
     }
 
     /// Those that are not empty, in order of stream.
+    ///
+    /// ```
+    /// # use hotberth_sdk::serving::*; testing::example(|round, pool, gpu, stream| {
+    /// # let mut queues = Queues::default();
+    /// # queues.update(round);
+    /// let (longest, _) = queues.iter_mut().max_by_key(|(_, queue)| queue.rows()).unwrap();
+    /// assert_eq!(longest, stream.id);
+    /// # });
+    /// ```
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (StreamId, &mut Queue)> {
         self.0.iter_mut().filter(|(_, queue)| queue.rows > 0).map(|(&id, queue)| (id, queue))
     }

@@ -14,12 +14,30 @@ const KIND: &str = "simulated GPU";
 
 /// A stand-in for the host, which loads models at once and checks no answer: for that, write a
 /// scenario. Memory is no constraint.
+///
+/// ```
+/// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+/// let mut bench = Bench::new(1);
+/// let id = bench.stream(100, &[(1, 10), (8, 20)]);
+/// bench.load(&Plan::one_replica_each(bench.pool()));
+/// let request = bench.request(id);
+/// let orders = bench.round(|round| round.run(DeviceId(0), round.arrivals().to_vec()));
+/// assert_eq!(orders.batches, [(DeviceId(0), vec![request])]);
+/// ```
 pub struct Bench {
     mirror: Mirror,
     requests: u64,
 }
 
 /// What a policy ordered in one round.
+///
+/// ```
+/// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+/// let mut bench = Bench::new(1);
+/// let id = bench.stream(100, &[(1, 10), (8, 20)]);
+/// let request = bench.request(id);
+/// assert_eq!(bench.round(|round| round.shed(round.arrivals()[0])).shed, [request]);
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Orders {
@@ -33,6 +51,11 @@ pub struct Orders {
 
 impl Orders {
     /// The requests of all its batches, in order.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+    /// assert!(Bench::new(1).round(|_| {}).started().is_empty());
+    /// ```
     pub fn started(&self) -> Vec<RequestId> {
         self.batches.iter().flat_map(|(_, requests)| requests).copied().collect()
     }
@@ -40,6 +63,11 @@ impl Orders {
 
 impl Bench {
     /// With so many free GPUs, at time zero.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+    /// assert_eq!(Bench::new(4).pool().devices().count(), 4);
+    /// ```
     pub fn new(gpus: u32) -> Self {
         let mut bench = Self { mirror: Mirror::new(), requests: 0 };
         (0..gpus).for_each(|id| bench.set_gpu(DeviceId(id), Availability::Free));
@@ -47,11 +75,23 @@ impl Bench {
     }
 
     /// As the next call will see it.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+    /// assert_eq!(Bench::new(1).pool().streams().count(), 0);
+    /// ```
     pub fn pool(&self) -> &Pool {
         &self.mirror.pool
     }
 
     /// Adds a stream with a model of its own. `steps` are batch sizes with their milliseconds.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{Span, serving::*, serving::testing::Bench};
+    /// let mut bench = Bench::new(1);
+    /// let id = bench.stream(100, &[(1, 10), (8, 20)]);
+    /// assert_eq!(bench.pool().stream(id).unwrap().target, Span::from_millis(100));
+    /// ```
     pub fn stream(&mut self, target_ms: u64, steps: &[(u32, u64)]) -> StreamId {
         let id = self.pool().streams().count() as u32;
         let (name, attributes) = (format!("stream-{id}"), Vec::new());
@@ -73,6 +113,14 @@ impl Bench {
     }
 
     /// Reports a stream's load, in rows per second.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+    /// let mut bench = Bench::new(1);
+    /// let id = bench.stream(100, &[(1, 10), (8, 20)]);
+    /// bench.measure(id, 40.0);
+    /// assert_eq!(bench.pool().stream(id).unwrap().demand(), 40.0);
+    /// ```
     pub fn measure(&mut self, stream: StreamId, rate: f64) {
         let rate = Some(rate);
         self.tell(Event::Measured(wit::Load {
@@ -84,6 +132,14 @@ impl Bench {
     }
 
     /// Queues a request of one row, which is due after its stream's target.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+    /// let mut bench = Bench::new(1);
+    /// let id = bench.stream(100, &[(1, 10), (8, 20)]);
+    /// let request = bench.request(id);
+    /// bench.round(|round| assert_eq!(round.arrivals()[0].id, request));
+    /// ```
     pub fn request(&mut self, stream: StreamId) -> RequestId {
         let (id, now) = (self.requests, self.pool().now());
         let deadline = (now + self.pool().stream(stream).map_or(Span::ZERO, |it| it.target)).0;
@@ -100,21 +156,56 @@ impl Bench {
     }
 
     /// Takes a queued request away, as its expiry would.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+    /// let mut bench = Bench::new(1);
+    /// let id = bench.stream(100, &[(1, 10), (8, 20)]);
+    /// let request = bench.request(id);
+    /// bench.withdraw(request);
+    /// bench.round(|round| assert_eq!(round.departures(), [request]));
+    /// ```
     pub fn withdraw(&mut self, request: RequestId) {
         self.tell(Event::Left(request.0));
     }
 
     /// Ends a device's batch.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+    /// let mut bench = Bench::new(1);
+    /// let id = bench.stream(100, &[(1, 10), (8, 20)]);
+    /// bench.load(&Plan::one_replica_each(bench.pool()));
+    /// bench.request(id);
+    /// bench.round(|round| round.run(DeviceId(0), round.arrivals().to_vec()));
+    /// bench.finish(DeviceId(0));
+    /// bench.round(|round| assert_eq!(round.idle_devices().count(), 1));
+    /// ```
     pub fn finish(&mut self, device: DeviceId) {
         self.tell(Event::Finished((device.0, None)));
     }
 
     /// Lets time pass.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{Span, Time, serving::*, serving::testing::Bench};
+    /// let mut bench = Bench::new(1);
+    /// bench.pass(Span(500));
+    /// assert_eq!(bench.pool().now(), Time(500));
+    /// ```
     pub fn pass(&mut self, span: Span) {
         self.mirror.pool.now = self.pool().now() + span;
     }
 
     /// Loads and unloads models, until they are as a plan has them.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+    /// let mut bench = Bench::new(1);
+    /// let id = bench.stream(100, &[(1, 10), (8, 20)]);
+    /// bench.load(&Plan::one_replica_each(bench.pool()));
+    /// assert_eq!(bench.pool().device(DeviceId(0)).unwrap().availability, Availability::Held);
+    /// ```
     pub fn load(&mut self, plan: &Plan) {
         for device in self.pool().devices().cloned().collect::<Vec<_>>() {
             // Each stream's model has the same number.
@@ -134,12 +225,27 @@ impl Bench {
     }
 
     /// Asks the policy for a plan, loads that, and has the policy dispatch.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{serving::*, serving::testing::Bench};
+    /// fn waits_for_company(policy: &mut impl ServingPolicy) -> bool {
+    ///     let mut bench = Bench::new(1);
+    ///     let id = bench.stream(100, &[(8, 20)]);
+    ///     bench.request(id);
+    ///     bench.decide(policy).wake_at.is_some()
+    /// }
+    /// ```
     pub fn decide(&mut self, policy: &mut impl ServingPolicy) -> Orders {
         self.mirror.plan(policy).inspect(|plan| self.load(plan));
         self.round(|round| policy.dispatch(round))
     }
 
     /// One round of dispatch, with a closure for the policy.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{Time, serving::*, serving::testing::Bench};
+    /// assert_eq!(Bench::new(1).round(|round| round.wake_at(Time(50))).wake_at, Some(Time(50)));
+    /// ```
     pub fn round(&mut self, dispatch: impl FnOnce(&mut Round)) -> Orders {
         let orders = self.mirror.round(dispatch);
         let ids = |parts: Vec<Part>| {

@@ -11,6 +11,19 @@ use crate::{
 
 /// A stand-in for the host, which carries out every plan at once and checks none: for that, write a
 /// scenario. All jobs may use all nodes.
+///
+/// ```
+/// # use hotberth_sdk::{testing::*, *};
+/// let (mut bench, mut queue) = (Bench::new(&[2]), Queue::default());
+/// let mut fifo = |round: &mut Round| {
+///     queue.update(round, |job| job.submitted);
+///     queue.start_strictly(round, "first in line");
+/// };
+/// let [first, second] = [2, 1].map(|size| bench.submit(gpus(size)));
+/// assert_eq!(bench.round(&mut fifo).started(), [first]);
+/// bench.finish(first);
+/// assert_eq!(bench.round(&mut fifo).started(), [second]);
+/// ```
 pub struct Bench {
     mirror: Mirror,
     submitted: u64,
@@ -18,6 +31,11 @@ pub struct Bench {
 
 impl Bench {
     /// With a node for each number of GPUs, at time zero.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// assert_eq!(Bench::new(&[8, 8, 4]).cluster().nodes().len(), 3);
+    /// ```
     pub fn new(nodes: &[usize]) -> Self {
         with_records(|records| *records = Records::default());
         let (mut mirror, ids) = (Mirror::default(), (0..nodes.len() as u32).map(NodeId));
@@ -38,11 +56,23 @@ impl Bench {
     }
 
     /// As the next round will see it.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// assert_eq!(Bench::new(&[4]).cluster().now(), Time(0));
+    /// ```
     pub fn cluster(&self) -> &Cluster {
         &self.mirror.cluster
     }
 
     /// Gives a node cores or labels, or takes a GPU out of service.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[4]);
+    /// bench.change_node(NodeId(0), |node| node.gpus[0].ready = false);
+    /// bench.round(|round| assert_eq!(round.free_gpus(NodeId(0)), 3));
+    /// ```
     pub fn change_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
         let mut node = self.cluster().node(id).clone();
         change(&mut node);
@@ -50,21 +80,50 @@ impl Bench {
     }
 
     /// Adds or changes a tenant.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[4]);
+    /// bench.set_tenant(Tenant { name: "vision".into(), weight: 3.0, max_gpus: None });
+    /// assert_eq!(bench.cluster().tenants().count(), 1);
+    /// ```
     pub fn set_tenant(&mut self, tenant: Tenant) {
         self.mirror.set_tenant(tenant);
     }
 
     /// At first there are no limits, and no minimum run time.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[4]);
+    /// bench.set_rules(Rules { max_gpus_per_user: Some(2), ..Rules::default() });
+    /// let id = bench.submit(gpus(4));
+    /// bench.round(|round| assert!(round.is_over_limit(round.cluster().job(id).unwrap())));
+    /// ```
     pub fn set_rules(&mut self, rules: Rules) {
         self.mirror.set_rules(rules);
     }
 
     /// Lets time pass.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[4]);
+    /// bench.pass(Span::DAY);
+    /// assert_eq!(bench.cluster().now(), Time(0) + Span::DAY);
+    /// ```
     pub fn pass(&mut self, span: Span) {
         self.mirror.cluster.now = self.cluster().now + span;
     }
 
     /// Queues a job.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[4]);
+    /// let id = bench.submit(Request { urgent: true, ..gpus(2) });
+    /// assert!(bench.cluster().job(id).is_some_and(Job::is_waiting));
+    /// ```
     pub fn submit(&mut self, request: Request) -> JobId {
         self.submitted += 1;
         let (id, now) = (JobId(self.submitted), self.cluster().now);
@@ -77,6 +136,13 @@ impl Bench {
     }
 
     /// Starts a job without asking the policy.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[4]);
+    /// bench.run(gpus(3));
+    /// bench.round(|round| assert_eq!(round.free_gpus(NodeId(0)), 1));
+    /// ```
     ///
     /// # Panics
     ///
@@ -92,6 +158,14 @@ impl Bench {
     }
 
     /// Ends a job, which is cancelled unless it was running.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[4]);
+    /// let id = bench.run(gpus(1));
+    /// bench.finish(id);
+    /// assert_eq!(records::history(0).count(), 1);
+    /// ```
     pub fn finish(&mut self, id: JobId) {
         let Some(job) = self.cluster().job(id) else { return };
         let now = self.cluster().now;
@@ -113,6 +187,15 @@ impl Bench {
     }
 
     /// Calls the policy once, carries out its plans, and trains it if it asks for that.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// fn starts_a_lone_job(policy: &mut impl Policy) -> bool {
+    ///     let mut bench = Bench::new(&[4]);
+    ///     let id = bench.submit(gpus(1));
+    ///     bench.decide(policy).started() == [id]
+    /// }
+    /// ```
     pub fn decide(&mut self, policy: &mut impl Policy) -> Decision {
         let decision = self.round(|round| policy.decide(round));
         if decision.train {
@@ -124,6 +207,13 @@ impl Bench {
     }
 
     /// Like [`decide`](Self::decide), with a closure for the policy.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[4]);
+    /// let id = bench.submit(gpus(1));
+    /// assert_eq!(bench.round(|round| round.note(id, "not yet")).waiting, [(id, "not yet".into())]);
+    /// ```
     pub fn round(&mut self, decide: impl FnOnce(&mut Round)) -> Decision {
         let decision = self.mirror.round(decide);
         decision.plans.iter().flat_map(|plan| &plan.actions).for_each(|it| self.carry_out(it));
@@ -132,6 +222,15 @@ impl Bench {
     }
 
     /// Has the next round tell of the whole present, as a fresh instance of the policy needs.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[4]);
+    /// let id = bench.run(gpus(1));
+    /// bench.round(|_| {});
+    /// bench.restart();
+    /// bench.round(|round| assert_eq!(round.changed_jobs(), [id]));
+    /// ```
     pub fn restart(&mut self) {
         let Cluster { now, rules, nodes, scopes, tenants, jobs } =
             std::mem::take(&mut self.mirror).cluster;
@@ -177,11 +276,26 @@ impl Bench {
 
 impl Decision {
     /// The jobs that its plans start, in order.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[4]);
+    /// let id = bench.submit(gpus(1));
+    /// assert_eq!(bench.round(|round| round.serve_overdue(Span::ZERO)).started(), [id]);
+    /// ```
     pub fn started(&self) -> Vec<JobId> {
         self.jobs_of(|action| matches!(action, Action::Start(..)))
     }
 
     /// The jobs that its plans stop, in order.
+    ///
+    /// ```
+    /// # use hotberth_sdk::{testing::*, *};
+    /// let mut bench = Bench::new(&[4]);
+    /// let id = bench.run(Request { interrupt: Some(StopMode::Restart), ..gpus(1) });
+    /// let stop = Plan::new("its time is up").stop(id, StopMode::Restart);
+    /// assert_eq!(bench.round(|round| round.propose(stop)).stopped(), [id]);
+    /// ```
     pub fn stopped(&self) -> Vec<JobId> {
         self.jobs_of(|action| matches!(action, Action::Stop(..) | Action::CheckpointAfterEpoch(..)))
     }

@@ -21,6 +21,13 @@ use crate::records::{Load, PastJob, Profile, Usage};
 use crate::{JobId, NodeId, Request};
 
 /// What [`records`](crate::records) answers outside the sandbox. Each thread has its own.
+///
+/// ```
+/// # use hotberth_sdk::{testing::*, *};
+/// let busy = records::Profile { gpu_utilization: Some(90.0), ..Default::default() };
+/// with_records(|records| records.profiles.insert(JobId(1), busy));
+/// assert!(records::profile(JobId(1)).is_some());
+/// ```
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Records {
@@ -45,11 +52,23 @@ thread_local! {
 }
 
 /// Reads or changes this thread's [`Records`]. A new [`Bench`] empties them.
+///
+/// ```
+/// # use hotberth_sdk::{testing::*, *};
+/// with_records(|records| records.blob = Some(vec![1]));
+/// assert_eq!(records::blob(), Some(vec![1]));
+/// ```
 pub fn with_records<T>(access: impl FnOnce(&mut Records) -> T) -> T {
     RECORDS.with_borrow_mut(access)
 }
 
 /// A request for so many GPUs, by the tenant `default`.
+///
+/// ```
+/// # use hotberth_sdk::{testing::*, *};
+/// let request = Request { user: "ann".into(), ..gpus(2) };
+/// assert_eq!(request.gpus, 2);
+/// ```
 pub fn gpus(gpus: u32) -> Request {
     Request { gpus, tenant: "default".into(), ..Request::default() }
 }
@@ -58,6 +77,11 @@ pub fn gpus(gpus: u32) -> Request {
 /// runs `hotberth policy test --print`, with the program that `$HOTBERTH` names if that is set.
 ///
 /// The text is that of the `.snap` files, so it can go to `insta::assert_snapshot!`.
+///
+/// ```no_run
+/// # use hotberth_sdk::*;
+/// assert!(testing::story("scenarios/queue.toml").contains("start urgent on node-0:0,1"));
+/// ```
 ///
 /// # Panics
 ///
