@@ -166,13 +166,6 @@ fn crowd(random: &mut Rng) -> Scenario {
 
 /// For memory: thousands of jobs, of which few are there at once.
 fn soak() -> Scenario {
-    let (every, at_once) = (minutes(5), 10);
-    let stream = |turn| {
-        submit(Span::ZERO, job(&format!("s{turn}"), 1, minutes(1))).repeat(every, SOAK / at_once)
-    };
-    Scenario {
-        nodes: vec![nodes("node", 2, 8)],
-        events: (0..at_once).map(stream).collect(),
-        ..Scenario::default()
-    }
+    let stream = submit(Span::ZERO, job("job", 1, minutes(3))).repeat(minutes(1), SOAK);
+    Scenario { nodes: vec![nodes("node", 1, 4)], events: vec![stream], ..Scenario::default() }
 }

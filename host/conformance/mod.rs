@@ -44,22 +44,18 @@ impl Suite {
     }
 
     pub fn run(&self, policy: &Component, loader: &Loader) -> Result<Verdict> {
-        let play = |scenario: &Scenario| {
-            scenario.play_under(policy, loader).map(|it| (it.finding, it.peaks))
-        };
+        let play = |scenario: &Scenario| scenario.play_under(policy, loader);
+        let judge = |scenario: &Scenario| play(scenario).map(|it| (it.finding, it.peaks));
         let workloads = self.workloads(policy.world);
         let (mut peaks, mut first) = (Peaks::default(), BTreeMap::new());
-        for (scenario, outcome) in workloads.iter().zip(parallel::map(&workloads, play)) {
+        for (scenario, outcome) in workloads.iter().zip(parallel::map(&workloads, judge)) {
             let (finding, own_peaks) = outcome?;
             peaks = peaks.max(own_peaks);
             finding.map(|finding| first.entry(finding.flaw).or_insert((finding, scenario)));
         }
         let failures =
             parallel::map(&Vec::from_iter(first.into_values()), |(finding, scenario)| {
-                let fails_alike = |scenario: &Scenario| {
-                    play(scenario).ok()?.0.filter(|it| it.flaw == finding.flaw)
-                };
-                let (finding, small) = shrink::shrink(scenario, finding.clone(), fails_alike)
+                let (finding, small) = shrink::shrink(scenario, finding.clone(), play)
                     .context("cannot write the failure as a scenario")?;
                 let about = format!(
                     "`policy check --seed {}` found this to show {}.",
@@ -80,10 +76,7 @@ fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
 }
 
 /// Once in so many times.
-fn rarely<T>(random: &mut Rng, times: u8, choices: &[T]) -> Option<T>
-where
-    T: Clone,
-{
+fn rarely<T: Clone>(random: &mut Rng, times: u8, choices: &[T]) -> Option<T> {
     (random.u8(..times) == 0).then(|| pick(random, choices))
 }
 

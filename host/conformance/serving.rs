@@ -8,8 +8,8 @@ use crate::scenario::{Event, NodeGroup, Scenario, Timed};
 use crate::serving::services::{Entry, QueryEntry, StageEntry};
 
 const SIZES: [u32; 4] = [1, 2, 4, 8];
-/// Enough for three of the referee's marks, after a warm-up.
-const SOAK: u32 = 16_100;
+/// Enough for three of the referee's marks, and for a small leak to fill pages.
+const SOAK: u32 = 8_010;
 
 const fn ms(count: u64) -> Span {
     Span(count * 1_000)
@@ -153,7 +153,7 @@ pub fn pointed(random: &mut Rng) -> Vec<Scenario> {
     let crowd = with(32, names.iter().map(|name| plain(name, 400.0)).collect(), events);
 
     // For memory: thousands of requests, of which few are there at once.
-    let stream = |_| request(Span::ZERO, "steady").repeat(ms(100), SOAK / 10);
-    let soak = with(2, vec![plain("steady", 100.0)], (0..10).map(stream).collect());
+    let stream = request(Span::ZERO, "steady").repeat(ms(20), SOAK);
+    let soak = with(1, vec![plain("steady", 50.0)], vec![stream]);
     vec![unequal, crowd, soak]
 }

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use toml::{Table, Value};
 
-use crate::scenario::{Finding, Scenario, write_table};
+use crate::scenario::{Finding, Outcome, Scenario, write_table};
 
-/// A smaller scenario is not worth a longer wait.
-const MAX_PLAYS: u32 = 600;
+/// A smaller scenario is not worth a longer wait. It is no time limit, so that a seed has one result.
+const MAX_EFFORT: u64 = 150_000;
 const LISTS: [&str; 6] = ["events", "queries", "services", "prefixes", "nodes", "tenants"];
 const RULES: [&str; 2] = ["min_run", "max_gpus_per_user"];
 const COUNTS: [&str; 3] = ["times", "count", "gpus"];
@@ -14,17 +14,17 @@ const COUNTS: [&str; 3] = ["times", "count", "gpus"];
 struct Shrinker<F> {
     file: Table,
     smallest: (Finding, Scenario),
-    fails_alike: F,
-    plays_left: u32,
+    play: F,
+    effort_left: u64,
 }
 
 pub fn shrink(
     scenario: &Scenario,
     finding: Finding,
-    fails_alike: impl Fn(&Scenario) -> Option<Finding>,
+    play: impl Fn(&Scenario) -> Result<Outcome>,
 ) -> Result<(Finding, Scenario)> {
     let (file, smallest) = (scenario.to_table()?, (finding, scenario.clone()));
-    let mut shrinker = Shrinker { file, smallest, fails_alike, plays_left: MAX_PLAYS };
+    let mut shrinker = Shrinker { file, smallest, play, effort_left: MAX_EFFORT };
     loop {
         let before = shrinker.file.clone();
         LISTS.into_iter().for_each(|list| shrinker.drop_rows(list));
@@ -36,16 +36,17 @@ pub fn shrink(
     }
 }
 
-impl<F: Fn(&Scenario) -> Option<Finding>> Shrinker<F> {
+impl<F: Fn(&Scenario) -> Result<Outcome>> Shrinker<F> {
     /// Keeps an edit if the file is then still valid, and fails in the same way.
     fn attempt(&mut self, edit: impl FnOnce(&mut Table) -> Option<()>) -> bool {
         let mut file = self.file.clone();
-        let edited = edit(&mut file).filter(|()| self.plays_left > 0);
+        let edited = edit(&mut file).filter(|()| self.effort_left > 0);
         let Some(scenario) = edited.and_then(|()| Scenario::parse(&write_table(&file)).ok()) else {
             return false;
         };
-        self.plays_left -= 1;
-        let Some(finding) = (self.fails_alike)(&scenario) else { return false };
+        let Ok(Outcome { finding, effort, .. }) = (self.play)(&scenario) else { return false };
+        self.effort_left = self.effort_left.saturating_sub(effort);
+        let Some(finding) = finding.filter(|it| it.flaw == self.smallest.0.flaw) else { return false };
         (self.file, self.smallest) = (file, (finding, scenario));
         true
     }

@@ -58,6 +58,8 @@ pub struct Outcome {
     /// The first flaw that the scenario does not allow. The story ends there.
     pub finding: Option<Finding>,
     pub peaks: Peaks,
+    /// What it took to play, in calls of the policy. A costly call counts as several.
+    pub effort: u64,
     /// The last lines that the policy logged or printed.
     pub log: Vec<String>,
 }

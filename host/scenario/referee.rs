@@ -14,10 +14,12 @@ use crate::sandbox::Reading;
 
 /// The part of a call's fuel from which a policy is near the limit.
 const FUEL_LIMIT: f64 = 0.5;
+/// It takes about as long as the host spends on a call.
+const FUEL_PER_EFFORT: u64 = 200_000;
 const LOG_LINES_KEPT: usize = 1_000;
 /// Frames that say how a panic unwound, and not where it came from.
-const PLUMBING: [&str; 6] =
-    ["function ", "std::", "core::", "alloc::", "__rust", "hotberth_sdk::guest"];
+const PLUMBING: [&str; 7] =
+    ["function ", "std::", "core::", "alloc::", "__rust", "hotberth_sdk::guest", "hotberth:policy/"];
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, clap::ValueEnum,
@@ -89,6 +91,7 @@ struct Notes {
     allowed: Vec<Flaw>,
     finding: Option<Finding>,
     peaks: Peaks,
+    effort: u64,
     log: VecDeque<String>,
 }
 
@@ -130,6 +133,7 @@ impl Referee {
         }
         let mut notes = self.notes();
         notes.peaks = notes.peaks.max(Peaks { fuel, memory_bytes });
+        notes.effort += 1 + fuel_used / FUEL_PER_EFFORT;
         notes.log.extend(log.into_iter().map(|line| format!("{}  {line}", clock(at))));
         let excess = notes.log.len().saturating_sub(LOG_LINES_KEPT);
         notes.log.drain(..excess);
@@ -140,8 +144,8 @@ impl Referee {
     }
 
     pub fn conclude(&self, story: Story) -> Outcome {
-        let Notes { finding, peaks, log, .. } = std::mem::take(&mut *self.notes());
-        Outcome { story, finding, peaks, log: log.into() }
+        let Notes { finding, peaks, effort, log, .. } = std::mem::take(&mut *self.notes());
+        Outcome { story, finding, peaks, effort, log: log.into() }
     }
 
     fn record(&self, finding: Finding) {

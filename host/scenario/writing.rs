@@ -4,7 +4,7 @@ use anyhow::Result;
 use toml::{Table, Value};
 
 use super::Scenario;
-use crate::model::{Span, Time};
+use crate::model::Span;
 
 /// Keys that come first, in this order. The others follow by name.
 const LEADING: &str = "about policy parameters allow until min_run max_gpus_per_user nodes tenants \
@@ -65,12 +65,19 @@ fn tidy(table: &mut Table) {
     }
 }
 
-fn exactly(span: Span) -> String {
-    let short = span.to_string();
-    match span.0 {
-        1..1_000_000 => format!("{}ms", span.0 as f64 / 1e3),
-        _ if short.parse() == Ok(span) => short,
-        _ => format!("{}s", Time(span.0)),
+/// Such as `1h7m30s` or `20s250ms`.
+fn exactly(Span(mut micros): Span) -> String {
+    let mut text = String::new();
+    for (unit, size) in [("d", Span::DAY), ("h", Span::HOUR), ("m", Span::from_secs(60)), ("s", Span::from_secs(1))] {
+        if micros >= size.0 {
+            text += &format!("{}{unit}", micros / size.0);
+        }
+        micros %= size.0;
+    }
+    match micros {
+        0 if text.is_empty() => "0s".into(),
+        0 => text,
+        _ => format!("{text}{}ms", micros as f64 / 1e3),
     }
 }
 

@@ -56,6 +56,8 @@ impl Colocation {
             pool.latency(id, device, queue.first()?.rows)?;
             // A request that would force a batch to be small only deepens the backlog.
             let can_save = |other, queue: &Queue| {
+                // Most devices lack the model, and working out a batch is slow.
+                pool.latency(id, other, 1)?;
                 let rows = batch(pool, queue, other)?;
                 Some(pool.latency(id, other, rows)? <= queue.first()?.deadline - now)
             };

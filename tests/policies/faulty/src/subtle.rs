@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::hint::black_box;
 
-use hotberth_sdk::{Job, JobId, NodeId, Plan, Queue, Round, Slot, Span, Time};
+use hotberth_sdk::{Job, JobId, NodeId, Plan, Queue, Round, Slot, Span, StopMode, Time};
 
 #[derive(Default)]
 pub struct Subtle {
@@ -48,14 +48,13 @@ impl Subtle {
             }
             "never-reserve" => start_what_fits(round, waiting()),
             "thrash" => {
-                for job in cluster.jobs().filter(|job| job.is_past_minimum_run(now)) {
-                    let mode = cluster
-                        .stop_mode(job)
-                        .filter(|_| now - job.status.since >= Span::from_secs(20));
-                    mode.into_iter()
-                        .for_each(|it| round.propose(Plan::new("time is up").stop(job.id, it)));
+                let can_restart = |job: &&Job| cluster.stop_mode(job) == Some(StopMode::Restart);
+                for job in cluster.jobs().filter(|job| job.is_running()).filter(can_restart) {
+                    match (job.status.since + Span::from_mins(5)).max(job.status.stoppable_from) {
+                        end if end > now => round.wake_at(end),
+                        _ => round.propose(Plan::new("time is up").stop(job.id, StopMode::Restart)),
+                    }
                 }
-                round.wake_at(now + Span::from_secs(20));
                 return false;
             }
             "hash-order" => {
