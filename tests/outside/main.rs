@@ -3,6 +3,7 @@
 
 #![cfg(test)]
 
+mod authors;
 mod data {
     mod capacity;
     mod colocation;

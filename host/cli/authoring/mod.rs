@@ -38,7 +38,9 @@ pub fn run(command: Command) -> Result<()> {
 
 /// The last build of the project in a directory, if `policy` names one and no bundled policy.
 pub fn component_in(policy: &str) -> Result<Option<String>> {
-    let Some(project) = project_in(policy)? else { return Ok(None) };
+    let Some(project) = directory(policy).map(Project::find).transpose()?.flatten() else {
+        return Ok(None);
+    };
     let path = project.component();
     ensure!(
         path.is_file(),
@@ -49,9 +51,12 @@ pub fn component_in(policy: &str) -> Result<Option<String>> {
 }
 
 fn project_in(policy: &str) -> Result<Option<Project>> {
+    directory(policy).map(Project::open).transpose()
+}
+
+fn directory(policy: &str) -> Option<&Path> {
     let is_bundled = matches!(Source::find(policy, &[]), Ok(Source::Bundled(..)));
-    let is_directory = !is_bundled && Path::new(policy).is_dir();
-    is_directory.then(|| Project::open(policy.as_ref())).transpose()
+    Some(Path::new(policy)).filter(|path| !is_bundled && path.is_dir())
 }
 
 fn loader() -> Result<Loader> {

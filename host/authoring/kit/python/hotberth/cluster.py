@@ -12,7 +12,7 @@ def claim(job: Job) -> list[Slot]:
 
 
 class Cluster:
-    """Everything that the host has told this instance. `jobs` are in order of arrival."""
+    """Everything that the host has told this instance. All is by id, and tenants by name."""
 
     def __init__(self) -> None:
         self.rules = Rules(0, None)

@@ -1,0 +1,104 @@
+//! Policies in Python.
+
+use std::fs;
+
+use hotberth::api::State;
+use hotberth::conformance::Suite;
+use hotberth::sandbox::World;
+use hotberth::scenario::Loader;
+
+use crate::support::{Daemon, Desk, assert_contains, hotberth, repository, sandbox, shared, succeeds};
+
+/// The path of the example's component.
+fn fifo() -> &'static str {
+    static PATH: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+        let (desk, example) = (Desk::default(), repository("examples/policies/python-fifo"));
+        // A copy from an earlier run would hide changes to the support module.
+        _ = fs::remove_dir_all(example.join("hotberth"));
+        succeeds(desk.policy("test").arg(&example));
+        succeeds(desk.policy("build").arg(&example))
+    });
+    &PATH
+}
+
+#[test]
+fn fifo_decides_as_in_rust_on_venus() {
+    let desk = Desk::default();
+    let [python, rust] = [fifo(), "fifo"].map(|policy| {
+        let mut sim = hotberth(["sim", "--policy", policy, "--runs-out"]);
+        sim.arg(desk.path("runs.csv")).arg("--trace").arg(shared("data/venus-sept/jobs.csv"));
+        succeeds(sim.arg("--cluster").arg(shared("data/venus-sept/partitioned.toml")));
+        desk.read("runs.csv")
+    });
+    assert_eq!(python.lines().count(), 1 + 23_859);
+    assert!(python == rust);
+}
+
+#[test]
+fn fifo_decides_as_in_rust_on_every_workload_of_the_check() {
+    let loader = Loader::new(sandbox());
+    let policies = [fifo(), "fifo"].map(|policy| loader.load(policy, "".as_ref()).unwrap());
+    let suite = Suite { seed: 0, runs: 30, parameters: toml::Table::new(), allow: Vec::new() };
+    for mut scenario in suite.workloads(World::Job) {
+        // The example explains nothing, and has another name.
+        scenario.events.retain(|it| !matches!(it.event, hotberth::scenario::Event::Explain { .. }));
+        let [python, rust] = policies.each_ref().map(|policy| {
+            let outcome = scenario.play_under(policy, &loader).unwrap();
+            assert!(outcome.finding.is_none(), "{:?}", outcome.finding);
+            outcome.story.to_string().replace("python-fifo", "fifo")
+        });
+        let words = |row: &str| row.split_whitespace().collect::<Vec<_>>().join(" ");
+        let mut rows = python.lines().map(words).zip(rust.lines().map(words));
+        assert_eq!(rows.find(|(a, b)| a != b), None, "{}", scenario.to_toml().unwrap());
+        assert_eq!(python.lines().count(), rust.lines().count());
+    }
+}
+
+#[test]
+fn fifo_is_swapped_in_while_a_job_runs() {
+    let daemon = Daemon::with_virtual_gpus(1, "");
+    let [running, waiting] = ["gate go", "true"].map(|script| daemon.submit("", script));
+    daemon.await_state(running, State::Running);
+    daemon.write("python.wasm", fs::read(fifo()).unwrap());
+    daemon.run("policy use ./python.wasm");
+    daemon.open_gate("go");
+    daemon.run(&format!("wait {running} {waiting}"));
+    assert_eq!(daemon.policy(), "python-fifo");
+}
+
+#[test]
+fn the_job_template_works_and_its_mistakes_are_shown() {
+    let desk = Desk::default();
+    desk.run("new snake --python");
+    // One build has them all, since each takes long to compile.
+    desk.edit("snake/policy.py", "from hotberth import", "import random\nfrom hotberth import");
+    let mistakes = r#"
+        if self.head_start == 0:
+            raise ValueError("give it some")
+    def key(self, job: Job) -> int:
+        print("here is", job.request.name)
+        if job.request.name == "zero":
+            return 1 // 0
+        if job.request.name == "dice":
+            return random.getrandbits(30)"#;
+    desk.edit("snake/policy.py", "\n\n    def key(self, job: Job) -> int:", mistakes);
+    assert_contains(&desk.run("test snake --log"), "0:03:00  here is urgent");
+
+    let with = |event: &str| {
+        desk.write("snake/scenarios/queue.toml", format!("nodes = [{{ name = 'n', gpus = 1 }}]\n{event}"));
+        desk.refused("test snake")
+    };
+    let twenty = |name| format!("events = [{{ at = 0, times = 20, do = 'submit', job = '{name}', duration = 1 }}]");
+    let line = 1 + desk.read("snake/policy.py").lines().position(|it| it.contains("1 // 0")).unwrap();
+    assert_contains(&with(&twenty("zero")), &format!("ZeroDivisionError at policy.py:{line}: "));
+    assert_contains(&with(&twenty("dice")), "non-determinism at 0:00:00");
+    assert_contains(&with("parameters = { head_start = '0s' }"), "refused its parameters: give it some");
+}
+
+#[test]
+fn the_serving_template_passes_its_scenario_and_the_check() {
+    let desk = Desk::default();
+    desk.run("new snake --python --serving");
+    desk.run("test snake");
+    desk.run("check snake --runs 4");
+}
