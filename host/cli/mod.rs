@@ -1,5 +1,6 @@
 //! The command line, one file per command.
 
+mod authoring;
 mod beside;
 mod cancel;
 mod capacity;
@@ -85,7 +86,7 @@ enum Command {
     /// Serve models to inference clients
     #[command(subcommand)]
     Service(service::Command),
-    /// See and change the scheduling policy
+    /// See and change the scheduling policy, or write your own
     #[command(subcommand)]
     Policy(policy::Command),
     /// Repeat the policy's past decisions from the journal, and check that they come out the same

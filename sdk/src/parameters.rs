@@ -1,5 +1,8 @@
 //! How a policy describes itself, and reads what the admin set.
 
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
 use crate::Span;
 use crate::guest::wit::base::{self, Parameter, Setting, Value};
 
@@ -16,6 +19,11 @@ pub struct Description(pub(crate) base::Description);
 
 impl Description {
     /// A description with no parameters yet.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let description = Description::new("mine", "1.0.0", "Shortest first");
+    /// ```
     pub fn new(name: &str, version: &str, about: &str) -> Self {
         Self(base::Description {
             name: name.into(),
@@ -26,14 +34,38 @@ impl Description {
     }
 
     /// Declares a parameter that has the type of its default.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let description = description!().parameter("lease", Span::from_mins(15), "A turn's length");
+    /// assert_eq!(description.defaults().get("lease"), Ok(Span::from_secs(900)));
+    /// ```
     pub fn parameter(self, name: &str, default: impl ParameterValue, about: &str) -> Self {
         self.declare(name, default.into_value(), &[], about)
     }
 
     /// Declares a parameter that is one of some words, by default the first. Read it as a `String`.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let description = description!().choice("ties", &["oldest", "newest"], "Who goes first");
+    /// assert_eq!(description.defaults().get("ties"), Ok(String::from("oldest")));
+    /// ```
     pub fn choice(self, name: &str, choices: &[&str], about: &str) -> Self {
         let default = choices.first().copied().unwrap_or_default();
         self.declare(name, Value::Text(default.into()), choices, about)
+    }
+
+    /// Every parameter at its default, for a test.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let settings = description!().parameter("depth", 50, "How far to look").defaults();
+    /// assert_eq!(settings.get("depth"), Ok(50));
+    /// ```
+    pub fn defaults(self) -> Settings {
+        let parameters = self.0.parameters.into_iter();
+        Settings(parameters.map(|it| Setting { name: it.name, value: it.default }).collect())
     }
 
     fn declare(mut self, name: &str, default: Value, choices: &[&str], about: &str) -> Self {
@@ -49,23 +81,70 @@ impl Description {
 }
 
 /// The value in force for every declared parameter.
+///
+/// ```
+/// # use hotberth_sdk::*;
+/// let patience = |settings: &Settings| settings.get::<Span>("patience");
+/// assert_eq!(patience(&Settings::default().with("patience", Span::DAY)), Ok(Span::DAY));
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Settings(pub(crate) Vec<Setting>);
 
 impl Settings {
-    /// Fails only if the policy did not declare a parameter of this name and type.
+    /// Fails if the policy did not declare the parameter, or its value does not fit the type.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let settings = Settings::default().with("floor", 0.2);
+    /// assert!(settings.get("floor") == Ok(0.2) && settings.get::<f64>("ceiling").is_err());
+    /// ```
     pub fn get<T: ParameterValue>(&self, name: &str) -> Result<T, String> {
-        self.0
-            .iter()
-            .find(|setting| setting.name == name)
-            .and_then(|setting| T::from_value(&setting.value))
-            .ok_or_else(|| {
-                format!("the policy reads `{name}` but does not declare it with that type")
-            })
+        T::from_value(self.value(name)?)
+            .ok_or_else(|| format!("`{name}` does not fit the type that the policy reads it as"))
+    }
+
+    /// Like [`get`](Self::get), and refuses a value outside a range.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let lease = Settings::default().with("lease", Span::ZERO).within("lease", Span(500)..=Span::DAY);
+    /// assert_eq!(lease.unwrap_err(), "`lease` must be from 0.500ms to 1d");
+    /// ```
+    pub fn within<T>(&self, name: &str, range: RangeInclusive<T>) -> Result<T, String>
+    where
+        T: ParameterValue + PartialOrd + Display,
+    {
+        let value = T::from_value(self.value(name)?).filter(|value| range.contains(value));
+        value.ok_or_else(|| format!("`{name}` must be from {} to {}", range.start(), range.end()))
+    }
+
+    /// Sets a parameter, for a test.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let defaults = description!().parameter("depth", 50, "How far to look").defaults();
+    /// assert_eq!(defaults.with("depth", 3).get("depth"), Ok(3));
+    /// ```
+    pub fn with(mut self, name: &str, value: impl ParameterValue) -> Self {
+        self.0.insert(0, Setting { name: name.into(), value: value.into_value() });
+        self
+    }
+
+    fn value(&self, name: &str) -> Result<&Value, String> {
+        let setting = self.0.iter().find(|setting| setting.name == name);
+        setting
+            .map(|it| &it.value)
+            .ok_or_else(|| format!("the policy reads `{name}` but does not declare it"))
     }
 }
 
-/// The types a parameter can have: `bool`, `i64`, `f64`, `String` and [`Span`].
+/// The types a parameter can have: `bool`, whole numbers, `f64`, `String` and [`Span`].
+///
+/// ```
+/// # use hotberth_sdk::*;
+/// let settings = Settings::default().with("depth", -1);
+/// assert!(settings.get::<i64>("depth").is_ok() && settings.get::<usize>("depth").is_err());
+/// ```
 pub trait ParameterValue: Sized {
     #[doc(hidden)]
     fn into_value(self) -> Value;
@@ -82,7 +161,7 @@ macro_rules! parameter_value {
 
             fn from_value(value: &Value) -> Option<Self> {
                 match value {
-                    Value::$case(inner) => Some($lift(inner)),
+                    Value::$case(inner) => $lift(inner),
                     _ => None,
                 }
             }
@@ -90,8 +169,19 @@ macro_rules! parameter_value {
     };
 }
 
-parameter_value!(bool, Boolean, bool::from, bool::clone);
-parameter_value!(i64, Integer, i64::from, i64::clone);
-parameter_value!(f64, Real, f64::from, f64::clone);
-parameter_value!(String, Text, String::from, String::clone);
-parameter_value!(Span, Duration, |span: Span| span.0, |&micros| Span(micros));
+macro_rules! whole_numbers {
+    ($($type:ty),*) => {$(
+        parameter_value!(
+            $type,
+            Integer,
+            |own| i64::try_from(own).unwrap_or(i64::MAX),
+            |&whole| <$type>::try_from(whole).ok()
+        );
+    )*};
+}
+
+parameter_value!(bool, Boolean, bool::from, |&boolean| Some(boolean));
+parameter_value!(f64, Real, f64::from, |&real| Some(real));
+parameter_value!(String, Text, String::from, |text: &String| Some(text.clone()));
+parameter_value!(Span, Duration, |span: Span| span.0, |&micros| Some(Span(micros)));
+whole_numbers!(u8, u32, u64, usize, i32, i64);

@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod authoring;
 mod capacity;
 mod colocation;
 mod comparing;

@@ -60,6 +60,10 @@ fn load(start: &str) -> Result<String, LoadError> {
           (start $start))
         (core instance (instantiate $probe (with "host" (instance (export "memory" (memory $memory)) {wiring}))))"#
     );
+    load_beside_fifo(&probe)
+}
+
+fn load_beside_fifo(probe: &str) -> Result<String, LoadError> {
     let policy = wasmprinter::print_bytes(BUNDLED[0].1).unwrap();
     let both = format!("{}{probe})", policy.trim_end().strip_suffix(')').unwrap());
     sandbox()
@@ -94,4 +98,9 @@ fn the_rest_is_out_of_reach_or_capped() {
     for (start, expected) in cases {
         assert_contains(&load(start).unwrap_err().to_string(), expected);
     }
+}
+
+#[test]
+fn what_rust_imports_for_wasip2_is_there() {
+    assert_eq!(load_beside_fifo(include_str!("wasip2.wat")).unwrap(), "fifo");
 }

@@ -1,6 +1,7 @@
 //! What the tests and benchmarks share.
 
 mod daemon;
+mod desk;
 mod forecast;
 mod frontend;
 mod stub;
@@ -12,6 +13,7 @@ use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
 pub use daemon::Daemon;
+pub use desk::Desk;
 pub use forecast::{earlier_run, forecast, training};
 pub use frontend::{ANY_PORT, Frontend, emulated};
 use hotberth::sandbox::{Options, Sandbox};
