@@ -175,7 +175,7 @@ impl Record {
             state: self.state(),
             exit_code: progress.exit_code,
             preemptions: progress.preemptions,
-            request: Request::clone(&self.request),
+            request: self.request.clone(),
             reason: self.reason(),
             frozen: progress.frozen,
             hold: progress.hold.clone(),
@@ -189,7 +189,7 @@ impl Record {
             ended_s: progress.ending.map(|ending| ending.at),
             ran_for_s: self.ran_for(now),
             runs: progress.runs.clone(),
-            profile: progress.profile.as_deref().cloned(),
+            profile: progress.profile.clone(),
         }
     }
 }

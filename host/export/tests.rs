@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use super::*;
 use crate::daemon::record::{Ending, Progress, Record};
 use crate::model::{JobId, Mib, Outcome, Profile, Request};
@@ -63,12 +65,12 @@ fn what_preemption_cost_is_no_part_of_the_duration() {
     let duration = |interrupt, stop_s| {
         let runs = [(0, Some(40)), (50, Some(80)), (90, Some(150))];
         let mut job = job(1, 0, &runs, Some(Outcome::Completed));
-        job.request.interrupt = interrupt;
-        job.profile = Some(Profile {
+        Arc::make_mut(&mut job.request).interrupt = interrupt;
+        job.profile = Some(Arc::new(Profile {
             stop_cost: Some(Span::from_secs(stop_s)),
             resume_cost: Some(Span::from_secs(3)),
             ..Profile::default()
-        });
+        }));
         read_back(&Excerpt::new([&job], at(0)..at(200))).jobs[0].truth.duration.as_secs_f64()
     };
     assert_eq!(duration(Interrupt::Restart, 2), 60.0);
@@ -81,7 +83,7 @@ fn what_preemption_cost_is_no_part_of_the_duration() {
 fn a_request_reads_back_as_it_was_made() {
     let mut job = job(1, 0, &[(0, Some(1))], Some(Outcome::Failed));
     let attributes = [("category", "@x"), ("Lr, \"so\"", "-0.5"), ("quoted", "'=1")];
-    job.request = Request {
+    let mut request = Request {
         name: "=HYPERLINK(\"a,b\")".into(),
         user: "+user".into(),
         tenant: "-".into(),
@@ -95,12 +97,13 @@ fn a_request_reads_back_as_it_was_made() {
         attributes: attributes.map(|(key, value)| (key.into(), value.into())).into(),
         ..Request::default()
     };
+    job.request = request.clone().into();
     // In other traces, a job with a known utilisation is taken to consent to sharing.
-    job.profile = Some(Profile { gpu_percent: Some(41.27), ..Profile::default() });
+    job.profile = Some(Arc::new(Profile { gpu_percent: Some(41.27), ..Profile::default() }));
 
     let read = read_back(&Excerpt::new([&job], at(0)..at(2))).jobs.remove(0);
-    let value = job.request.attributes.remove("Lr, \"so\"").unwrap();
-    job.request.attributes.insert("Lr, so".into(), value);
-    assert_eq!(*read.request, job.request);
+    let value = request.attributes.remove("Lr, \"so\"").unwrap();
+    request.attributes.insert("Lr, so".into(), value);
+    assert_eq!(*read.request, request);
     assert_eq!(read.truth.gpu_percent, Some(41.3));
 }

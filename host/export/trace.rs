@@ -47,7 +47,7 @@ impl Excerpt<'_> {
         let header = COLUMNS.iter().map(|&(name, _)| name.to_owned());
         csv.write_record(header.chain(attributes.keys().cloned()))?;
         for clipped in &self.jobs {
-            let (asked, seen) = (&clipped.job.request, clipped.job.profile.as_ref());
+            let (asked, seen) = (&clipped.job.request, clipped.job.profile.as_deref());
             let cells =
                 COLUMNS.iter().map(|(_, cell)| cell(clipped, asked, seen.unwrap_or(&blank)));
             let values = attributes.values().map(|&key| Some(text(asked.attributes.get(key)?)));

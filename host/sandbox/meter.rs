@@ -18,8 +18,8 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new(engine: &wasmtime::Engine, policy: &str, backstop: Option<Duration>) -> Self {
-        let mut store = Store::new(engine, Host { policy: policy.into(), ..Host::default() });
+    pub fn new(engine: &wasmtime::Engine, host: Host, backstop: Option<Duration>) -> Self {
+        let mut store = Store::new(engine, host);
         store.limiter(|host| &mut host.growth);
         store.set_max_component_handles(limits::HANDLES);
         Self { store, backstop, fuel_used: 0 }
@@ -46,6 +46,9 @@ impl Meter {
         }
         let result = store.set_fuel(budget.fuel).and_then(|()| enter(store));
         self.fuel_used = budget.fuel.saturating_sub(store.get_fuel().unwrap_or(0));
+        if let Some(probe) = &store.data().probe {
+            probe.note_call(self.fuel_used, budget.fuel, store.data().growth.memory_bytes);
+        }
         // Letting go of the records spares the engine a copy of them.
         let last_error = std::mem::take(&mut store.data_mut().call).last_error;
         result.map_err(|error| self.diagnose(&error, budget, last_error))

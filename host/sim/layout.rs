@@ -27,7 +27,7 @@ pub struct ClusterFile {
 }
 
 /// Nodes that are alike.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct NodeGroup {
     pub name: String,
@@ -58,7 +58,7 @@ pub struct GpuGroup {
 }
 
 /// What a simulated node can do unless it is said not to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mechanism {
     Resize,

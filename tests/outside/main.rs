@@ -3,6 +3,7 @@
 
 #![cfg(test)]
 
+mod authors;
 mod browser {
     mod chromium;
     mod metrics;

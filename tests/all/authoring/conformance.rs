@@ -1,0 +1,103 @@
+//! `policy check` passes the bundled policies, and catches each kind of faulty one.
+
+use std::fs;
+
+use hotberth::conformance::Suite;
+use hotberth::sandbox::{BUNDLED, BUNDLED_SERVING, World};
+use hotberth::scenario::Scenario;
+use serde_json::Value;
+
+use crate::support::{Desk, assert_contains, component};
+
+fn all_pass(policies: &[(&str, &[u8])]) {
+    let desk = Desk::default();
+    for (name, _) in policies {
+        let output = desk.policy(&format!("check {name}")).output().unwrap();
+        assert_contains(&String::from_utf8_lossy(&output.stdout), &format!("`{name}` passes"));
+        assert!(output.status.success());
+    }
+    assert_eq!(desk.path("").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn every_bundled_job_policy_passes() {
+    all_pass(BUNDLED);
+}
+
+#[test]
+fn every_bundled_serving_policy_passes() {
+    all_pass(BUNDLED_SERVING);
+}
+
+/// The flaw is found, and shrunk to a few events that fail in the same way.
+fn catches(policy: &str, fault: &str, flaw: &str, expected: &str) {
+    let desk = Desk::default();
+    let check = format!("check {} --set fault={fault} --runs 4 --json", component(policy));
+    let output = desk.policy(&check).output().unwrap();
+    assert_eq!(output.status.code(), Some(1), "{fault}: {output:?}");
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let failure = report["failures"].as_array().unwrap().iter().find(|it| it["flaw"] == flaw);
+    let failure = failure.unwrap_or_else(|| panic!("{fault}: {report:#}"));
+    let [file, detail] = ["scenario", "detail"].map(|key| failure[key].as_str().unwrap());
+    assert_contains(detail, expected);
+    assert!(Scenario::read(&desk.path(file)).unwrap().events.len() <= 8, "{}", desk.read(file));
+    assert_contains(&desk.refused(&format!("test --update {file}")), detail);
+    assert!(!desk.path(file).with_extension("snap").exists());
+}
+
+macro_rules! faults {
+    ($($test:ident: $policy:literal $fault:literal => $flaw:literal $expected:literal,)*) => {$(
+        #[test]
+        fn $test() {
+            catches($policy, $fault, $flaw, $expected);
+        }
+    )*};
+}
+
+faults! {
+    a_panic_after_a_cancellation: "faulty" "trust-old-ids" => "crash" "faulty/src/subtle.rs:",
+    a_start_on_a_lost_gpu: "faulty" "ignore-lost-gpus" => "rejected-plan" "is not ready",
+    jobs_forgotten_in_a_restart: "faulty" "forget-on-restart" => "stall" "nothing ran for 1m",
+    a_wide_job_passed_for_ever: "faulty" "never-reserve" => "starvation" "`wide` has waited 30d",
+    a_job_restarted_for_ever: "faulty" "thrash" => "starvation" "without ending",
+    jobs_in_a_hash_set: "faulty" "hash-order" => "non-determinism" "ordered collections",
+    jobs_that_are_never_forgotten: "faulty" "leak" => "memory" "after 4000",
+    a_quadratic_round: "faulty" "quadratic" => "fuel" "units of fuel",
+    a_panic_in_dispatch: "faulty-serving" "trap" => "crash" "the time has come",
+    a_request_named_twice: "faulty-serving" "request-twice" => "rejected-plan" "twice",
+    no_batch_at_all: "faulty-serving" "never-dispatch" => "stall" "no batch ran",
+    a_service_without_a_replica: "faulty-serving" "place-one" => "starvation" "is idle",
+    devices_in_a_hash_set: "faulty-serving" "hash-order" => "non-determinism" "ordered collections",
+    requests_that_are_never_forgotten: "faulty-serving" "leak" => "memory" "requests and",
+    a_quadratic_dispatch: "faulty-serving" "quadratic" => "fuel" "fuel",
+}
+
+#[test]
+fn a_flaw_can_be_allowed_and_a_saved_scenario_is_never_overwritten() {
+    let (desk, check) = (Desk::default(), "check sjf --set starvation=100d --runs 0");
+    desk.write("check-starvation.toml", "mine");
+    for _ in 0..2 {
+        assert_contains(&desk.refused(check), "hotberth policy test check-starvation-2.toml");
+    }
+    assert_eq!(desk.read("check-starvation.toml"), "mine");
+    assert_eq!(fs::read_dir(desk.path("")).unwrap().count(), 2);
+    assert_contains(&desk.run(&format!("{check} --allow starvation")), "allowed");
+
+    desk.edit("check-starvation-2.toml", "100d", "14d");
+    desk.run("test --update check-starvation-2.toml");
+    assert_contains(&desk.read("check-starvation-2.snap"), "it has waited for too long");
+}
+
+#[test]
+fn a_seed_gives_the_same_workloads_and_each_is_read_back_as_it_was_written() {
+    let written = |seed, world| {
+        let suite = Suite { seed, runs: 20, parameters: toml::Table::new(), allow: Vec::new() };
+        suite.workloads(world).iter().map(|it| it.to_toml().unwrap()).collect::<Vec<_>>()
+    };
+    for world in [World::Job, World::Serving] {
+        assert!(written(1, world) == written(1, world) && written(1, world) != written(2, world));
+        for text in written(1, world) {
+            assert_eq!(Scenario::parse(&text).unwrap().to_toml().unwrap(), text);
+        }
+    }
+}
