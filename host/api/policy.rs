@@ -70,7 +70,8 @@ pub struct Change {
     pub by: Option<String>,
     /// None for a refusal and an ejection.
     pub policy: Option<Identity>,
-    pub refusal: Option<String>,
+    /// Of a refusal, or of a shadow's ending by itself.
+    pub reason: Option<String>,
     pub ejection: Option<Ejection>,
 }
 
@@ -157,4 +158,6 @@ pub struct Move {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct JournalPlace {
     pub directory: std::path::PathBuf,
+    /// False during a gap.
+    pub recording: bool,
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::output::Format;
+use super::output::{Format, list};
 use super::{Connection, gpus};
 use crate::api::{Gpu, Job, Maintenance};
 use crate::client::Client;
@@ -26,7 +26,7 @@ pub struct Options {
 
 #[derive(Args)]
 pub struct Targets {
-    /// As `hotberth gpus` numbers them [default: the whole node]
+    /// As `hotberth gpus` numbers them [default: the node]
     #[arg(value_name = "GPU")]
     gpus: Vec<usize>,
     #[command(flatten)]
@@ -40,7 +40,16 @@ pub fn run(Options { reason, wait, targets }: &Options) -> Result<()> {
     while *wait && targets.are_in_use(&client)? {
         std::thread::sleep(POLL);
     }
-    targets.show(&client)
+    targets.show(&client)?;
+    if *wait && targets.gpus.is_empty() {
+        let waiting: Vec<Job> = client.get("/v1/jobs?state=waiting")?;
+        let frozen = list(waiting.iter().filter(|job| job.frozen).map(|job| job.id));
+        ensure!(
+            frozen.is_empty(),
+            "nothing runs, but a reboot would lose the frozen jobs {frozen}; resume the node until they end, or cancel them"
+        );
+    }
+    Ok(())
 }
 
 pub fn resume(targets: &Targets) -> Result<()> {

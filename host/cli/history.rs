@@ -30,11 +30,14 @@ fn row(change: &Change) -> [String; 5] {
         Change { ejection: Some(it), .. } => {
             (title(&it.name, &it.hash), format!("{}; {} took over", it.fault, it.successor))
         }
-        Change { policy: Some(it), .. } => {
+        Change { policy: Some(it), reason, .. } => {
             let parameters = it.parameters.iter().map(|(name, value)| format!("{name}={value}"));
-            (title(&it.name, &it.hash), parameters.collect::<Vec<_>>().join(" "))
+            (
+                title(&it.name, &it.hash),
+                reason.clone().unwrap_or(parameters.collect::<Vec<_>>().join(" ")),
+            )
         }
-        Change { refusal, .. } => ("-".into(), refusal.clone().unwrap_or_default()),
+        Change { reason, .. } => ("-".into(), reason.clone().unwrap_or_default()),
     };
     [
         date(change.at_s),

@@ -1,18 +1,22 @@
 //! `hotberth replay`
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use serde::Serialize;
 
 use super::Connection;
-use super::output::{Format, date, or_dash, say};
+use super::output::{Format, complain, date, fields, or_dash, say};
+use super::shell::quote;
 use crate::api::JournalPlace;
 use crate::client::Unreachable;
 use crate::engine::Consultation;
-use crate::journal::{self, Difference, Directory, Replayed};
+use crate::journal::{self, Difference, Directory, Reader, Recollection, Replayed};
 use crate::model::{Action, Plan};
 use crate::sandbox::{self, Sandbox};
+use crate::scenario::{Finding, Loader, Scenario};
 use crate::text::{count, one_line, table};
 
 #[derive(Args)]
@@ -26,6 +30,9 @@ pub struct Options {
     /// Print each plan as it is repeated
     #[arg(long, conflicts_with = "json")]
     plans: bool,
+    /// Write the latest ejection to this file as a scenario for `policy test`, with the component beside it
+    #[arg(long, value_name = "FILE", conflicts_with = "plans")]
+    scenario: Option<PathBuf>,
     #[command(flatten)]
     connection: Connection,
     #[command(flatten)]
@@ -48,15 +55,23 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let sandbox =
         Sandbox::new(&sandbox::Options { cache_dir: crate::paths::code_cache(), backstop: None })?;
-    let mut segments = Vec::new();
+    if let Some(path) = &options.scenario {
+        return options
+            .format
+            .print(&write_scenario(path, sandbox, &directory, &numbers)?, Written::describe);
+    }
+    let mut segments = Vec::<Replayed>::new();
     for number in numbers {
         let show = |call: &Consultation| _ = options.plans.then(|| say(&plans(call)));
-        let replayed = journal::replay(&sandbox, &directory, number, show);
+        let follows_gap = segments.last().is_some_and(|before| before.segment + 1 < number);
+        let replayed =
+            Replayed { follows_gap, ..journal::replay(&sandbox, &directory, number, show) };
         // The daemon may have dropped it meanwhile.
         segments.extend(Some(replayed).filter(|_| directory.segment(number).exists()));
     }
     options.format.print(&segments, |segments| listing(segments))?;
     match segments.iter().find_map(|it| Some((it.segment, it.difference.as_ref()?))) {
+        None if segments.iter().all(|it| it.calls == 0) => bail!("{path} holds no call to replay"),
         None => Ok(()),
         Some((segment, Difference { call: 0, what, .. })) => {
             bail!("segment {segment} cannot be replayed: {what}")
@@ -76,7 +91,14 @@ impl Options {
         let given = match &self.directory {
             Some(directory) => directory.clone(),
             None => match self.connection.client()?.get::<JournalPlace>("/v1/policy/journal") {
-                Ok(place) => place.directory,
+                Ok(JournalPlace { directory, recording: true }) => directory,
+                Ok(JournalPlace { directory, .. }) => {
+                    complain(
+                        "warning",
+                        "the latest calls are not being kept; the daemon's log says why",
+                    );
+                    directory
+                }
                 Err(error) if error.is::<Unreachable>() && self.connection.socket.is_none() => {
                     crate::paths::state_dir()?
                 }
@@ -88,6 +110,76 @@ impl Options {
             },
         };
         Ok(Directory(Some(given.join("journal")).filter(|inner| inner.is_dir()).unwrap_or(given)))
+    }
+}
+
+#[derive(Serialize)]
+struct Written {
+    segment: u64,
+    ejection: String,
+    scenario: PathBuf,
+    component: PathBuf,
+    /// None if the policy does not fail in the scenario.
+    finding: Option<Finding>,
+}
+
+fn write_scenario(
+    path: &Path,
+    sandbox: Sandbox,
+    directory: &Directory,
+    numbers: &[u64],
+) -> Result<Written> {
+    let component = path.with_extension("wasm");
+    ensure!(component != path, "give the scenario a name that ends in .toml");
+    for path in [path, &component] {
+        ensure!(!path.exists(), "{} exists; give another file", path.display());
+    }
+    let recall = |&segment: &u64| {
+        let mut recollection = Recollection::default();
+        let ejection =
+            journal::replay(&sandbox, directory, segment, |call| recollection.hear(call))
+                .ejection?;
+        Some((segment, ejection, recollection))
+    };
+    let (segment, ejection, recollection) = numbers.iter().rev().find_map(recall).context(
+        "no segment that can be replayed ends in an ejection; `hotberth replay` lists them",
+    )?;
+    let (opening, _) =
+        Reader::open(&directory.segment(segment))?.context("the segment has just been dropped")?;
+    let policy = opening.compile(&sandbox, directory)?;
+    let (scenario, finding) = recollection.reenact(&opening, &policy, &Loader::new(sandbox))?;
+    let scenario = Scenario {
+        about: one_line(&format!("`{}` was ejected: {ejection}", opening.identity.name), 1_000),
+        policy: component.file_name().map(|name| name.to_string_lossy().into_owned()),
+        ..scenario
+    };
+    for (path, bytes) in [(path, scenario.to_toml()?.as_bytes()), (&component, &policy.bytes)] {
+        fs::write(path, bytes).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(Written { segment, ejection, scenario: path.into(), component, finding })
+}
+
+impl Written {
+    fn describe(&self) -> String {
+        let verdict = match &self.finding {
+            Some(finding) => format!("yes, by {}: {}", finding.flaw, finding.detail),
+            None => {
+                "no; it may depend on profiles, history or its blob, which only the journal has"
+                    .into()
+            }
+        };
+        fields([
+            ("ejection", Some(format!("in segment {}: {}", self.segment, self.ejection))),
+            (
+                "written",
+                Some(format!("{} and {}", self.scenario.display(), self.component.display())),
+            ),
+            ("fails there too", Some(verdict)),
+            (
+                "to play it",
+                Some(format!("hotberth policy test {}", quote(&self.scenario.to_string_lossy()))),
+            ),
+        ])
     }
 }
 
@@ -105,6 +197,7 @@ fn listing(segments: &[Replayed]) -> String {
             (Some(Difference { call: 0, .. }), _) => "cannot be replayed".into(),
             (Some(Difference { call, .. }), _) => format!("differs at call {call}"),
             (None, Some(reason)) => format!("equal; ends in an ejection: {reason}"),
+            (None, None) if it.calls == 0 => "empty".into(),
             (None, None) => "equal".into(),
         };
         [
@@ -119,12 +212,12 @@ fn listing(segments: &[Replayed]) -> String {
     });
     let mut shown =
         table(["SEGMENT", "POLICY", "FROM", "UNTIL", "CALLS", "PLANS", "OUTCOME"], rows);
-    if segments.iter().all(|it| it.difference.is_none()) {
-        let calls: u64 = segments.iter().map(|it| it.calls).sum();
+    let calls: u64 = segments.iter().map(|it| it.calls).sum();
+    if calls > 0 && segments.iter().all(|it| it.difference.is_none()) {
         shown += &format!("\n\nEvery decision is equal, in {}.", count(calls, "call"));
     }
-    for gap in segments.windows(2).filter(|pair| pair[1].segment != pair[0].segment + 1) {
-        shown += &format!("\nThere is a gap after segment {}.", gap[0].segment);
+    for it in segments.iter().filter(|it| it.follows_gap) {
+        shown += &format!("\nCalls are missing before segment {}.", it.segment);
     }
     shown
 }

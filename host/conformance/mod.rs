@@ -4,6 +4,8 @@ mod jobs;
 mod serving;
 mod shrink;
 
+pub(crate) use shrink::shrink;
+
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
@@ -55,7 +57,7 @@ impl Suite {
         }
         let failures =
             parallel::map(&Vec::from_iter(first.into_values()), |(finding, scenario)| {
-                let (finding, small) = shrink::shrink(scenario, finding.clone(), play)
+                let (finding, small) = shrink(scenario, finding.clone(), play)
                     .context("cannot write the failure as a scenario")?;
                 let about = format!(
                     "`policy check --seed {}` found this to show {}.",

@@ -64,8 +64,8 @@ pub struct Progress {
     pub hold: Option<Hold>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub after: BTreeSet<JobId>,
-    /// Those of `after` that have yet to complete.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    /// Those of `after` that have yet to complete. To store it would take a write for each that does.
+    #[serde(skip)]
     pub awaited: BTreeSet<JobId>,
     /// The one that did not.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -103,6 +103,14 @@ impl Record {
 
     pub fn is_parked(&self) -> bool {
         matches!(self.progress.absences.last(), Some((_, None)))
+    }
+
+    /// Since its last run or its submission, moved on by the time that it was out of the queue.
+    pub fn waiting_since(&self, now: Time) -> Time {
+        let since =
+            self.progress.runs.iter().rev().find_map(|run| run.end_s).unwrap_or(self.submitted);
+        let absences = self.progress.absences.iter().filter(|&&(from, _)| from >= since);
+        absences.fold(since, |since, &(from, until)| since + (until.unwrap_or(now) - from))
     }
 
     pub fn open_run(&self) -> Option<&Run> {

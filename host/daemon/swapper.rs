@@ -10,7 +10,7 @@ use tokio::sync::{Mutex, Notify};
 use tokio::task::spawn_blocking;
 
 use super::library::{Either, Library, Loaded};
-use super::scheduler::{Cause, Handle};
+use super::scheduler::{Cause, Handle, NO_SHADOW};
 use super::serving::Server;
 use super::state_dir::StateDir;
 use super::store::Appointment;
@@ -62,9 +62,11 @@ impl Swapper {
                 Swap::To(_) | Swap::Shadow(_) | Swap::Promote => World::Job,
                 Swap::Back(world) | Swap::Reload(world, _) => world,
             };
+            let is_about_shadow = matches!(swap, Swap::Shadow(_));
             let cause = Cause { kind: swap.kind(), by: by.clone() };
             let result = self.attempt(swap, &mut world, cause).await;
             let refusal = result.as_ref().err().map(|error| format!("{error:#}"));
+            let refusal = refusal.filter(|refusal| !is_about_shadow && refusal != NO_SHADOW);
             let note = move |scheduler: &mut super::Scheduler| {
                 refusal.into_iter().for_each(|it| scheduler.note_refusal(world, it, by.clone()))
             };

@@ -45,7 +45,7 @@ impl Engine {
         if is_queued {
             self.cluster.remove(id);
             self.reservations.remove(&id);
-            self.book(id, Entry::Leave);
+            self.book(id, Entry::Withdraw);
             self.records_mut().profiles.remove(&id);
             self.emit(Event::JobEnded(id, Outcome::Cancelled));
         }

@@ -12,9 +12,14 @@ const MARKS_KEPT: u64 = 31 * 24;
 /// A change in what a job wants or holds.
 #[derive(Clone, Copy, Debug)]
 pub enum Entry<'a> {
-    Join { tenant: &'a str, gpus: u32 },
+    Join {
+        tenant: &'a str,
+        gpus: u32,
+    },
     Hold,
     Release,
+    /// It wants nothing until it joins again, and keeps its account.
+    Withdraw,
     Leave,
 }
 
@@ -24,6 +29,8 @@ pub struct Ledger {
     positions: BTreeMap<String, usize>,
     accounts: Vec<Account>,
     jobs: BTreeMap<JobId, JobAccount>,
+    /// For how long each has held its GPUs, and what it has deserved.
+    withdrawn: BTreeMap<JobId, (Span, f64)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -88,6 +95,8 @@ impl Ledger {
         if let Entry::Join { tenant, gpus } = entry {
             return self.join(now, id, tenant, gpus);
         }
+        let deserved =
+            matches!(entry, Entry::Withdraw).then(|| Some(self.job_usage(now, id)?.deserved));
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let account = &mut self.accounts[job.account];
         account.advance(now);
@@ -100,7 +109,9 @@ impl Ledger {
                 job.held_since = Some(now);
                 account.held += u64::from(job.gpus);
             }
-            Entry::Leave => {
+            Entry::Leave | Entry::Withdraw => {
+                self.withdrawn
+                    .extend(deserved.flatten().map(|deserved| (id, (job.held_for, deserved))));
                 account.remove(job.gpus);
                 self.jobs.remove(&id);
             }
@@ -115,16 +126,11 @@ impl Ledger {
         let position = self.open(now, tenant);
         let account = &mut self.accounts[position];
         account.advance(now);
-        let deserved_before = account.add(gpus);
+        let (held_for, deserved) = self.withdrawn.remove(&id).unwrap_or_default();
+        let deserved_before = account.add(gpus) - deserved;
         self.jobs.insert(
             id,
-            JobAccount {
-                account: position,
-                gpus,
-                deserved_before,
-                held_for: Span::ZERO,
-                held_since: None,
-            },
+            JobAccount { account: position, gpus, deserved_before, held_for, held_since: None },
         );
     }
 
@@ -272,7 +278,7 @@ impl<'a> Daybook<'a> {
         let place = joined.map_or(0, |position| position + 1);
         self.0.splice(
             place..place,
-            [(from, id, Entry::Leave)].into_iter().chain(until.map(|until| (until, id, join))),
+            [(from, id, Entry::Withdraw)].into_iter().chain(until.map(|until| (until, id, join))),
         );
     }
 
@@ -312,6 +318,15 @@ mod tests {
         ledger.record(hours(1), JobId(2), Entry::Release);
         assert_eq!(usage(&ledger, hours(2), 1), None);
         assert_eq!(usage(&ledger, hours(2), 2), Some((21_600.0, 21_600.0)));
+    }
+
+    #[test]
+    fn a_withdrawn_job_keeps_its_account_and_adds_nothing_to_it() {
+        let mut ledger = ledger();
+        ledger.record(hours(1), JobId(2), Entry::Withdraw);
+        ledger.record(hours(5), JobId(2), Entry::Join { tenant: "a", gpus: 6 });
+        let usage = ledger.job_usage(hours(6), JobId(2)).unwrap();
+        assert_eq!((usage.received, usage.deserved), (21_600.0, 14_400.0));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 //!
 //! It lives on another thread with copies of its own, so that the engine never waits for it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::tenure::{Tenure, not_applied};
@@ -15,6 +15,8 @@ use crate::model::{Event, Job, JobId, Load, NodeId, PastJob, Plan, Profile, Reje
 pub(super) struct Feed {
     pub events: Vec<(Time, Event)>,
     next_sequence: u64,
+    /// Whether a glimpse is due even if nothing happens.
+    is_awaited: bool,
 }
 
 /// What has changed up to one of the active policy's decisions, and the plans of that which were valid.
@@ -55,13 +57,22 @@ pub struct Proposal {
 impl Engine {
     /// From now on, each decision comes with a glimpse.
     pub fn begin_shadow(&mut self) -> Likeness {
-        self.feed = Some(Feed { events: Vec::new(), next_sequence: self.records.next_sequence() });
+        self.feed = Some(Feed {
+            events: Vec::new(),
+            next_sequence: self.records.next_sequence(),
+            is_awaited: false,
+        });
         Likeness {
             now: self.now,
             active: self.identity().clone(),
             cluster: self.cluster.clone(),
             records: self.records.clone(),
         }
+    }
+
+    /// A shadow is woken by a glimpse, so that it and an active policy with the same timer act as one.
+    pub fn wake_shadow(&mut self) {
+        self.feed.iter_mut().for_each(|feed| feed.is_awaited = true);
     }
 
     pub fn end_shadow(&mut self) {
@@ -74,8 +85,12 @@ impl Engine {
         policy: &Arc<Identity>,
         plans: Vec<Plan>,
     ) -> Vec<Arc<Rejection>> {
-        let feed = self.feed.as_mut().filter(|feed| !feed.events.is_empty() || !plans.is_empty());
+        let feed = self
+            .feed
+            .as_mut()
+            .filter(|feed| feed.is_awaited || !feed.events.is_empty() || !plans.is_empty());
         let Some(feed) = feed else { return self.carry_out(policy, plans) };
+        feed.is_awaited = false;
         let records = &self.records;
         let first = std::mem::replace(&mut feed.next_sequence, records.next_sequence());
         let mut glimpse = Box::new(Glimpse {
@@ -119,8 +134,9 @@ impl Shadow {
         let Likeness { active, cluster, records, .. } = &mut self.present;
         *active = glimpse.active.clone();
         let records = Arc::make_mut(records);
+        let ended: BTreeSet<JobId> = glimpse.ended.iter().map(|past| past.id).collect();
         for (time, event) in glimpse.events.drain(..) {
-            book(records, cluster, time, &event);
+            book(records, cluster, &ended, time, &event);
             cluster.follow(&event);
             self.tenure.tell(event);
         }
@@ -177,7 +193,13 @@ impl Shadow {
 }
 
 /// Makes the entry that the engine made with an event. The cluster has yet to follow it.
-fn book(records: &mut Records, cluster: &Cluster, time: Time, event: &Event) {
+fn book(
+    records: &mut Records,
+    cluster: &Cluster,
+    ended: &BTreeSet<JobId>,
+    time: Time,
+    event: &Event,
+) {
     let holds = |job: &Arc<Job>| job.status.held_since.is_some();
     let (id, entry) = match event {
         Event::TenantChanged(tenant) => {
@@ -190,7 +212,9 @@ fn book(records: &mut Records, cluster: &Cluster, time: Time, event: &Event) {
         Event::JobChanged(job) if cluster.jobs.get(&job.id).is_some_and(holds) != holds(job) => {
             (job.id, if holds(job) { Entry::Hold } else { Entry::Release })
         }
-        Event::JobEnded(id, _) => (*id, Entry::Leave),
+        Event::JobEnded(id, _) => {
+            (*id, if ended.contains(id) { Entry::Leave } else { Entry::Withdraw })
+        }
         _ => return,
     };
     records.ledger.record(time, id, entry);

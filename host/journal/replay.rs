@@ -11,12 +11,14 @@ use crate::engine::{
     Answer, Archive, Call, Consultation, Fault, FaultKind, Identity, Instance, Policy, Question,
 };
 use crate::model::{Decision, Time};
-use crate::sandbox::{Sandbox, Setting, Source, content_hash};
+use crate::sandbox::{Component, Sandbox, Setting, Source, content_hash};
 
 /// What came of replaying a segment.
 #[derive(Default, Serialize)]
 pub struct Replayed {
     pub segment: u64,
+    /// Whether calls are missing between it and the one before.
+    pub follows_gap: bool,
     /// None if a crash left the segment empty.
     pub policy: Option<Identity>,
     pub from_s: Option<Time>,
@@ -51,6 +53,7 @@ pub fn replay(
         let Some((opening, mut reader)) = Reader::open(&directory.segment(segment))? else {
             return Ok(());
         };
+        ensure!(opening.segment == segment, "it was written as segment {}", opening.segment);
         replayed.policy = Some(opening.identity.clone());
         let mut instance = opening.load(sandbox, directory)?.instantiate()?;
         loop {
@@ -86,7 +89,7 @@ pub fn replay(
 }
 
 impl Opening {
-    pub fn load(&self, sandbox: &Sandbox, directory: &Directory) -> Result<Arc<dyn Policy>> {
+    pub fn compile(&self, sandbox: &Sandbox, directory: &Directory) -> Result<Component> {
         let path = directory.component(&self.identity.hash);
         let bytes = Source::File(path.clone())
             .read()
@@ -96,9 +99,13 @@ impl Opening {
             "{} is not the component that ran",
             path.display()
         );
+        Ok(sandbox.compile(bytes)?)
+    }
+
+    fn load(&self, sandbox: &Sandbox, directory: &Directory) -> Result<Arc<dyn Policy>> {
         let settings: Vec<_> =
             self.settings.iter().cloned().map(|(name, value)| Setting { name, value }).collect();
-        let policy = sandbox.compile(bytes)?.configure(&settings)?;
+        let policy = self.compile(sandbox, directory)?.configure(&settings)?;
         ensure!(
             policy.identity().parameters_hash == self.identity.parameters_hash,
             "its parameters are not those that it ran with"

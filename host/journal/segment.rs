@@ -25,6 +25,8 @@ type Checksum = [u8; 8];
 /// The first frame.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Opening {
+    /// One is left out where calls were lost.
+    pub segment: u64,
     pub identity: Identity,
     pub settings: Vec<(String, String)>,
 }

@@ -15,7 +15,8 @@ const QUEUE: usize = 16_384;
 const PARTS: u64 = 8;
 /// What a frame takes besides its content, at most.
 const FRAME_BYTES: u64 = 64;
-const RETRY: Duration = Duration::from_secs(60);
+/// Each try costs the policy its instance, so the pause doubles from the first to the second.
+const RETRY: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(3_600));
 
 /// Asks for the active policy to be started afresh, which begins a segment.
 type Renew = Arc<dyn Fn() + Send + Sync>;
@@ -23,7 +24,8 @@ type Renew = Arc<dyn Fn() + Send + Sync>;
 enum Note {
     Begin(Opening, Arc<[u8]>),
     Entry(Entry),
-    Flush(Box<dyn FnOnce() + Send>),
+    Gap,
+    Flush(Box<dyn FnOnce(bool) + Send>),
 }
 
 pub struct Journal {
@@ -41,6 +43,8 @@ struct Scribe {
     limit: u64,
     renew: Renew,
     state: State,
+    has_lost_calls: bool,
+    pause: Duration,
 }
 
 enum State {
@@ -48,7 +52,7 @@ enum State {
     Awaiting(Opening, Arc<[u8]>),
     Writing(Open),
     /// With from when another try is worth a fresh instance.
-    Closed(Option<Instant>),
+    Closed(Instant),
 }
 
 struct Open {
@@ -72,15 +76,25 @@ impl Journal {
         let own = renew.clone();
         std::thread::Builder::new().name("journal".into()).spawn(move || {
             let shelf = Shelf::read(directory.clone());
-            Scribe { directory, shelf, limit, renew: own, state: State::Closed(None) }.run(&inbox);
+            Scribe {
+                directory,
+                shelf,
+                limit,
+                renew: own,
+                state: State::Closed(Instant::now()),
+                has_lost_calls: false,
+                pause: RETRY.0,
+            }
+            .run(&inbox);
         })?;
-        Ok(Self { notes, renew, has_gap: true, current: None })
+        Ok(Self { notes, renew, has_gap: false, current: None })
     }
 
     pub fn begin(&mut self, identity: &Identity, Recipe { component, settings }: Recipe) {
         self.current = Some(identity.hash.clone());
-        let opening = Opening { identity: identity.clone(), settings };
-        self.has_gap = self.notes.try_send(Note::Begin(opening, component)).is_err();
+        let opening = Opening { segment: 0, identity: identity.clone(), settings };
+        self.has_gap = (self.has_gap && self.notes.try_send(Note::Gap).is_err())
+            || self.notes.try_send(Note::Begin(opening, component)).is_err();
     }
 
     pub fn add_call(&mut self, call: Arc<Consultation>) {
@@ -104,56 +118,69 @@ impl Journal {
         }
     }
 
-    /// Calls back once all that was added can be read. If the queue is full, it drops the callback.
-    pub fn flush(&self, then: impl FnOnce() + Send + 'static) {
-        _ = self.notes.try_send(Note::Flush(Box::new(then)));
+    /// Calls back once all that was added can be read, with whether calls are being kept. If the queue
+    /// is full, it drops the callback.
+    pub fn flush(&self, then: impl FnOnce(bool) + Send + 'static) {
+        let has_gap = self.has_gap;
+        _ = self.notes.try_send(Note::Flush(Box::new(move |is_open| then(is_open && !has_gap))));
     }
 }
 
 impl Scribe {
     fn run(mut self, inbox: &Receiver<Note>) {
-        while let Some(note) = inbox.try_recv().ok().or_else(|| (self.flush(), inbox.recv().ok()).1)
+        while let Ok(note) =
+            inbox.try_recv().inspect_err(|_| self.flush()).or_else(|_| inbox.recv())
         {
             match note {
                 Note::Begin(opening, component) => {
                     self.turn_to(State::Awaiting(opening, component))
                 }
                 Note::Entry(entry) => _ = self.write(&entry).map_err(|error| self.fail(&error)),
-                Note::Flush(then) => (self.flush(), then()).1,
+                Note::Gap => self.has_lost_calls = true,
+                Note::Flush(then) => {
+                    self.flush();
+                    then(!matches!(self.state, State::Closed(_)));
+                }
             }
         }
     }
 
     fn write(&mut self, entry: &Entry) -> io::Result<()> {
         if let State::Closed(retry) = self.state {
-            retry.into_iter().filter(|&from| from <= Instant::now()).for_each(|_| (self.renew)());
+            if retry <= Instant::now() {
+                (self.renew)();
+            }
             return Ok(());
         }
         let body = encode(entry)?;
         let needed = body.len() as u64 + FRAME_BYTES;
         if let State::Awaiting(opening, component) = &self.state {
-            self.state = self.open(&opening.clone(), &component.clone(), needed)?;
+            self.state = State::Writing(self.open(opening.clone(), &component.clone(), needed)?);
         }
         let State::Writing(open) = &mut self.state else { return Ok(()) };
         let size = open.component_bytes + open.writer.bytes + needed;
         if size > self.limit {
-            tracing::warn!("the journal will have a gap; raise `journal_mib`");
-            self.turn_to(State::Closed(Some(Instant::now())));
-            return Ok(());
+            return Err(io::Error::other("it fills too fast; raise `journal_mib`"));
         }
         if size > open.cleared {
             open.cleared = self.limit.min(size + self.limit / (PARTS * PARTS));
             self.shelf.shrink_to(self.limit - open.cleared, &open.hash);
         }
         if open.writer.bytes > open.full_at {
+            self.pause = RETRY.0;
             (self.renew)();
         }
         open.writer.append(&body)
     }
 
-    fn open(&mut self, opening: &Opening, component: &[u8], first_call: u64) -> io::Result<State> {
+    fn open(
+        &mut self,
+        mut opening: Opening,
+        component: &[u8],
+        first_call: u64,
+    ) -> io::Result<Open> {
         let (hash, component_bytes) = (opening.identity.hash.clone(), component.len() as u64);
-        let start = encode(opening)?.len() as u64 + FRAME_BYTES + first_call;
+        let start = encode(&opening)?.len() as u64 + FRAME_BYTES + first_call;
         let full_at = start + self.limit / PARTS;
         let Some(room) = self
             .limit
@@ -161,26 +188,19 @@ impl Scribe {
             .filter(|&room| room >= self.limit / PARTS)
         else {
             let mib = (2 * (component_bytes + start)).div_ceil(1 << 20);
-            tracing::warn!(
-                "the journal is too small for `{}`, whose calls are not kept; set `journal_mib` to {mib} or more",
-                opening.identity.name
-            );
-            return Ok(State::Closed(None));
+            return Err(io::Error::other(format!(
+                "this policy and queue need a `journal_mib` of {mib}"
+            )));
         };
         self.shelf.shrink_to(room, &hash);
         let path = self.directory.component(&hash);
         if !fs::read(&path).is_ok_and(|kept| kept == component) {
             fs::write(path, component)?;
         }
-        self.shelf.last_number += 1;
-        let writer = Writer::create(&self.directory.segment(self.shelf.last_number), opening)?;
-        Ok(State::Writing(Open {
-            writer,
-            hash,
-            component_bytes,
-            full_at,
-            cleared: self.limit - room,
-        }))
+        self.shelf.last_number += 1 + u64::from(std::mem::take(&mut self.has_lost_calls));
+        opening.segment = self.shelf.last_number;
+        let writer = Writer::create(&self.directory.segment(opening.segment), &opening)?;
+        Ok(Open { writer, hash, component_bytes, full_at, cleared: self.limit - room })
     }
 
     fn flush(&mut self) {
@@ -196,7 +216,8 @@ impl Scribe {
             "cannot write the journal in {}, which will have a gap: {error}",
             self.directory.0.display()
         );
-        self.turn_to(State::Closed(Some(Instant::now() + RETRY)));
+        self.turn_to(State::Closed(Instant::now() + self.pause));
+        (self.has_lost_calls, self.pause) = (true, RETRY.1.min(2 * self.pause));
     }
 
     fn turn_to(&mut self, next: State) {

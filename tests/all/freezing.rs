@@ -198,3 +198,15 @@ fn freezing_is_refused_for_several_gpus_and_on_a_driver_without_the_calls() {
     );
     assert_contains(&daemon.read("daemon.log"), "the CUDA driver has no cuCheckpointProcessLock");
 }
+
+#[test]
+fn a_frozen_job_on_a_drained_node_is_warned_of_and_its_death_is_noticed() {
+    let stage = Stage::set(200, "", "");
+    stage.freeze();
+    stage.daemon.run("drain");
+    stage.daemon.open_gate("yield");
+    fails(&mut stage.daemon.cli("drain --wait"), "a reboot would lose the frozen jobs 1");
+    let shell = procfs::process::Process::new(stage.trainer as i32).unwrap().stat().unwrap().ppid;
+    kill(Pid::from_raw(shell), Signal::SIGKILL).unwrap();
+    assert_eq!(stage.daemon.await_state(stage.job, State::Failed).exit_code, Some(137));
+}

@@ -1,6 +1,6 @@
 //! Dependencies, arrays, holds, drains and filters.
 
-use hotberth::api::{Job, Share, State};
+use hotberth::api::{Job, Share, State, Why};
 
 use crate::support::{ANY_PORT, Daemon, assert_contains, emulated, fails, succeeds, until};
 
@@ -18,7 +18,7 @@ fn a_job_follows_an_array_across_a_restart() {
     assert_eq!(ids, "1\n2\n3");
     let mut submit = daemon.cli("submit --after");
     succeeds(submit.arg(ids).args(["sh", "-c", "cat part0 part1 part2 > all"]));
-    assert_contains(&daemon.run("why 4"), "waiting for job 1, 2, 3 to complete");
+    assert_contains(&daemon.run("why 4"), "waiting for jobs 1, 2, 3 to complete");
     daemon.await_state(daemon.submit("", "true"), State::Completed);
     daemon.crash();
     daemon.open_gate("go");
@@ -94,6 +94,29 @@ fn a_hold_outlives_the_daemon_and_earns_its_tenant_nothing() {
 }
 
 #[test]
+fn a_hold_does_not_make_a_job_look_new() {
+    let mut daemon = Daemon::with_virtual_gpus(1, &Daemon::preemptive());
+    daemon.await_state(daemon.submit("--interrupt restart", "gate never"), State::Running);
+    daemon.await_state(daemon.submit("--urgent", "gate never"), State::Running);
+    let deserved = |daemon: &Daemon| {
+        let why: Why = daemon.client.get("/v1/jobs/1/why").unwrap();
+        why.explanation
+            .unwrap()
+            .terms
+            .iter()
+            .find(|term| term.name == "job deserved")
+            .unwrap()
+            .value
+    };
+    until("it has deserved much", || deserved(&daemon) > Some(1.0));
+    daemon.run("hold 1");
+    daemon.crash();
+    daemon.start();
+    daemon.run("release 1");
+    assert!(deserved(&daemon) > Some(1.0));
+}
+
+#[test]
 fn a_drained_gpu_takes_no_job_until_it_is_resumed() {
     let mut daemon = Daemon::with_virtual_gpus(2, "");
     let running = daemon.submit("", "gate go");
@@ -109,8 +132,10 @@ fn a_drained_gpu_takes_no_job_until_it_is_resumed() {
     assert!(waiting.wait().unwrap().success());
     assert_eq!(daemon.job(running).state, State::Completed);
 
+    daemon.run("drain");
     daemon.crash();
     daemon.start();
+    assert_contains(&daemon.run("resume"), "GPU 0 is drained");
     assert_eq!(daemon.await_state(daemon.submit("", "gate never"), State::Running).devices, [1]);
     let next = daemon.submit("", "true");
     assert_eq!(daemon.job(next).state, State::Waiting);

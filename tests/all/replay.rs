@@ -84,6 +84,10 @@ fn tampering_is_reported_at_its_first_difference() {
     // As a crash would leave it.
     fs::write(segment, &original[..original.len() - 5]).unwrap();
     assert_eq!(replay(&daemon, "state")[0]["calls"], calls - 1);
+    fs::copy(segment, segment.with_file_name("00000002.calls")).unwrap();
+    fails(&mut daemon.cli("replay state"), "it was written as segment 1");
+    fs::write(segment.with_file_name("00000002.calls"), "").unwrap();
+    fails(&mut daemon.cli("replay state --segment 2"), "holds no call");
     fs::copy(component("pushy"), &files(&daemon, ".wasm")[0]).unwrap();
     fails(&mut daemon.cli("replay state"), "is not the component that ran");
 }
@@ -109,4 +113,39 @@ fn the_journal_stays_within_its_limit_and_what_is_left_replays() {
 
     let daemon = Daemon::with_virtual_gpus(1, "journal_mib = 0");
     fails(&mut daemon.cli("replay"), "`journal_mib` is 0");
+}
+
+#[test]
+fn an_ejection_becomes_a_small_scenario_in_which_the_policy_fails_again() {
+    for (fault, expected) in
+        [("trap", "the queue has a job named trigger"), ("never-schedule", "stall")]
+    {
+        let daemon = Daemon::with_virtual_gpus(2, "stall_after = '200ms'");
+        fails(&mut daemon.cli("replay --scenario crash.toml"), "ends in an ejection");
+        daemon.run(&format!("policy use {} --set fault={fault}", component("faulty")));
+        daemon.run("drain 1");
+        daemon.await_state(daemon.submit("--tenant lab --attr k=v", "true"), State::Completed);
+        daemon.await_state(daemon.submit("--name trigger", "true"), State::Completed);
+
+        assert_contains(&daemon.run("replay --scenario crash.toml"), "fails there too  yes");
+        assert_eq!(daemon.read("crash.toml").matches("\"submit\"").count(), 1);
+        let played = daemon.cli("policy test crash.toml").output().unwrap();
+        assert!(!played.status.success());
+        assert_contains(&String::from_utf8_lossy(&played.stdout), expected);
+        fails(&mut daemon.cli("replay --scenario crash.toml"), "crash.toml exists");
+    }
+}
+
+#[test]
+fn a_gap_is_reported() {
+    let daemon = Daemon::with_virtual_gpus(1, "journal_mib = 1");
+    daemon.submit("", "gate never");
+    let padding: String =
+        (0..30).map(|key| format!(" --attr k{key}={}", "v".repeat(200))).collect();
+    let ids = daemon.run(&format!("submit --array 200{padding} -- true"));
+    let said = daemon.cli("replay").output().unwrap().stderr;
+    assert_contains(&String::from_utf8_lossy(&said), "the latest calls are not being kept");
+    daemon.run(&format!("cancel {ids}"));
+    daemon.run("policy use fifo");
+    assert_contains(&daemon.run("replay"), "Calls are missing before segment 3");
 }

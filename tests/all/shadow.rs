@@ -38,7 +38,7 @@ fn schedule(daemon: &Daemon) -> Vec<(u64, Vec<String>)> {
 fn the_schedule_is_the_same_whatever_the_shadow_does() {
     let alone = schedule(&Daemon::with_virtual_gpus(2, ""));
     for fault in ["loop", "never-schedule", "double-book", "none"] {
-        let daemon = Daemon::with_virtual_gpus(2, "");
+        let mut daemon = Daemon::with_virtual_gpus(2, "");
         shadow_with(&daemon, fault);
         assert_eq!(schedule(&daemon), alone, "{fault}");
         until(&format!("the shadow's `{fault}` is reported"), || {
@@ -63,6 +63,10 @@ fn the_schedule_is_the_same_whatever_the_shadow_does() {
         assert!(daemon.status().ejections.is_empty());
         if fault == "loop" {
             fails(&mut daemon.cli("policy promote"), "the shadow has ended");
+            daemon.crash();
+            daemon.start();
+            fails(&mut daemon.cli("policy promote"), "there is no shadow");
+            assert_contains(&daemon.run("policy history"), "it would have been ejected");
         }
     }
 }
@@ -91,6 +95,18 @@ fn a_disagreement_is_listed_once_and_promotion_acts_on_it() {
     assert_contains(&daemon.run("policy promote"), "The policy is now backfill");
     daemon.await_state(small, State::Completed);
     assert!(daemon.status().shadow.is_none());
+}
+
+#[test]
+fn a_policy_that_acts_on_a_timer_agrees_with_itself() {
+    let daemon = Daemon::with_virtual_gpus(1, "");
+    ["use", "shadow"]
+        .iter()
+        .for_each(|verb| _ = daemon.run(&format!("policy {verb} tiresias --set interval=1s")));
+    (0..4).for_each(|_| _ = daemon.await_state(daemon.submit("", "true"), State::Completed));
+    until("it has seen them all", || report(&daemon).findings.decisions >= 4);
+    let findings = report(&daemon).findings;
+    assert_eq!((findings.decisions, findings.agreed), (4, 4), "{findings:?}");
 }
 
 #[test]

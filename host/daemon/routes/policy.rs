@@ -62,7 +62,7 @@ pub async fn journal(
     let (flushed, done) = tokio::sync::oneshot::channel();
     if !services
         .scheduler
-        .call(|scheduler| scheduler.flush_journal(|| _ = flushed.send(())))
+        .call(|scheduler| scheduler.flush_journal(|is_open| _ = flushed.send(is_open)))
         .await?
     {
         return Err(Failure::new(
@@ -70,8 +70,10 @@ pub async fn journal(
             "no journal is kept, since `journal_mib` is 0",
         ));
     }
-    _ = done.await;
-    Ok(Json(JournalPlace { directory: services.state.journal() }))
+    Ok(Json(JournalPlace {
+        directory: services.state.journal(),
+        recording: done.await.unwrap_or(false),
+    }))
 }
 
 impl Services {

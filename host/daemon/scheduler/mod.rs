@@ -193,7 +193,7 @@ impl Scheduler {
             replies.into_iter().for_each(|reply| reply());
         }
         let (flushed, done) = mpsc::channel();
-        self.flush_journal(move || _ = flushed.send(()));
+        self.flush_journal(move |_| _ = flushed.send(()));
         _ = done.recv_timeout(RETRY.into());
         self.store.close();
     }

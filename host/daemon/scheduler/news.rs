@@ -75,6 +75,8 @@ impl Scheduler {
     pub(super) fn take_news(&mut self, job: JobId, news: News) {
         if matches!(news, News::Exited(_) | News::NeverStarted) {
             self.lines.remove(&job);
+            // A frozen job can die while it is out of the queue.
+            self.unpark(job);
         }
         let Some(record) = self.jobs.get(&job).filter(|record| record.progress.ending.is_none())
         else {

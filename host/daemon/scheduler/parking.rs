@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::Scheduler;
 use crate::api::{Drain, Hold, State};
 use crate::daemon::record::Progress;
-use crate::model::{JobId, Outcome, Status};
+use crate::model::{JobId, Outcome};
 
 /// Stands for the whole machine among the UUIDs of drained GPUs.
 pub const NODE: &str = "node";
@@ -24,7 +24,8 @@ impl Scheduler {
             let named: Vec<_> =
                 progress.awaited.iter().take(AWAITED_NAMED).map(JobId::to_string).collect();
             let more = if progress.awaited.len() > named.len() { " and more" } else { "" };
-            return Some(format!("waiting for job {}{more} to complete", named.join(", ")));
+            let noun = if named.len() > 1 { "jobs" } else { "job" };
+            return Some(format!("waiting for {noun} {}{more} to complete", named.join(", ")));
         }
         self.drains.get(NODE).map(|drain| format!("the node is {drain}"))
     }
@@ -49,8 +50,7 @@ impl Scheduler {
     pub(super) fn unpark(&mut self, id: JobId) {
         let now = self.engine.now();
         let Some(record) = self.jobs.get(&id).filter(|record| record.is_parked()) else { return };
-        let status = Status { since: now, ..self.status_of(record) };
-        self.engine.enqueue(id, record.submitted, record.request.clone(), status);
+        self.engine.enqueue(id, record.submitted, record.request.clone(), self.status_of(record));
         record.progress.profile.iter().for_each(|profile| self.engine.observe(id, profile.clone()));
         let absence = self.record(id).and_then(|record| record.progress.absences.last_mut());
         absence.into_iter().for_each(|(_, until)| *until = Some(now));
@@ -89,7 +89,7 @@ impl Scheduler {
     /// They share its fate, unless it completed.
     pub(super) fn tell_followers(&mut self, leader: JobId, outcome: Outcome) {
         for id in self.followers.remove(&leader).unwrap_or_default() {
-            let Some(record) = self.record(id).filter(|record| record.is_parked()) else {
+            let Some(record) = self.jobs.get_mut(&id).filter(|record| record.is_parked()) else {
                 continue;
             };
             if outcome == Outcome::Completed {
@@ -127,7 +127,7 @@ impl Scheduler {
         })
     }
 
-    /// Without GPUs it is for the node, and to resume that is to resume them all.
+    /// Without GPUs it is for the node. If that is not drained, to resume it is to resume every GPU.
     pub fn drain(&mut self, gpus: &[usize], drain: Option<Drain>) -> Result<()> {
         let uuid = |&index: &usize| {
             let gpu = self
@@ -143,6 +143,7 @@ impl Scheduler {
             (Some(drain), false) => {
                 drains.extend(targets.into_iter().map(|uuid| (uuid, drain.clone())))
             }
+            (None, true) if drains.contains_key(NODE) => _ = drains.remove(NODE),
             (None, true) => drains.clear(),
             (None, false) if drains.contains_key(NODE) => {
                 bail!("the whole node is drained; run `hotberth resume` without GPUs")

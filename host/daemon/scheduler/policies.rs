@@ -22,14 +22,14 @@ pub struct Cause {
 impl Cause {
     pub const START: Self = Self { kind: ChangeKind::Started, by: None };
 
-    fn change(self, at_s: Time, world: World) -> Change {
+    pub(super) fn change(self, at_s: Time, world: World) -> Change {
         Change {
             at_s,
             world,
             kind: self.kind,
             by: self.by,
             policy: None,
-            refusal: None,
+            reason: None,
             ejection: None,
         }
     }
@@ -70,7 +70,7 @@ impl Scheduler {
     }
 
     /// Calls back once the journal holds every call so far. False if none is kept.
-    pub fn flush_journal(&self, then: impl FnOnce() + Send + 'static) -> bool {
+    pub fn flush_journal(&self, then: impl FnOnce(bool) + Send + 'static) -> bool {
         self.journal.as_ref().map(|journal| journal.flush(then)).is_some()
     }
 
@@ -86,7 +86,7 @@ impl Scheduler {
         });
     }
 
-    fn chronicle(&mut self, change: Change) {
+    pub(super) fn chronicle(&mut self, change: Change) {
         if self.history.len() >= CHANGES_KEPT {
             self.history.pop_front();
         }
@@ -123,7 +123,7 @@ impl Scheduler {
         let line = crate::text::one_line(&refusal, 2_000);
         tracing::warn!("{line}");
         let change = Cause { kind: ChangeKind::Refused, by }.change(self.engine.now(), world);
-        self.chronicle(Change { refusal: Some(line), ..change });
+        self.chronicle(Change { reason: Some(line), ..change });
         self.office(world).refusal = Some(refusal);
     }
 

@@ -195,6 +195,10 @@ impl Scheduler {
     }
 
     fn restore(&mut self, id: JobId) -> Result<()> {
+        // One that had ended otherwise than by completing would have taken this one with it.
+        let after = self.jobs[&id].progress.after.iter().copied();
+        let awaited = after.filter(|leader| self.jobs.contains_key(leader)).collect();
+        self.jobs.entry(id).and_modify(|record| record.progress.awaited = awaited);
         self.enlist_follower(id);
         let record = &self.jobs[&id];
         if record.is_parked() && record.progress.attempt.is_none() {
@@ -256,12 +260,11 @@ impl Scheduler {
         let progress = &record.progress;
         let gpus = self.gpus_of(record).into_iter().map(|gpu| gpu as u32).collect();
         let allocation = vec![Slot { node: NodeId(0), gpus, cpus: record.cpus() }];
-        let last_stop = progress.runs.iter().rev().find_map(|run| run.end_s);
         let waiting = Status {
             preemptions: progress.preemptions,
             ran_for: record.ran_for(Time(0)),
             ..Status::waiting(
-                last_stop.unwrap_or(record.submitted),
+                record.waiting_since(self.engine.now()),
                 progress.footprint.or(record.request.gpu_memory),
             )
         };

@@ -1,16 +1,16 @@
 //! Starts, feeds and stops the shadow.
 
 use std::sync::Arc;
-use std::sync::mpsc::{SyncSender, TrySendError};
+use std::sync::mpsc::TrySendError;
 
 use anyhow::{Context, Result, bail};
 
 use super::{Cause, Scheduler};
-use crate::api::ShadowStatus;
+use crate::api::{Change, ChangeKind, ShadowStatus};
 use crate::daemon::library::{Either, Loaded};
-use crate::daemon::shadow::{self, MAX_LAG, Notebook};
+use crate::daemon::shadow::{self, Desk, Feed, MAX_LAG, Notebook};
 use crate::daemon::store::Appointment;
-use crate::engine::{Fault, Glimpse};
+use crate::engine::{Fault, Glimpse, Identity};
 use crate::model::Time;
 use crate::sandbox::World;
 
@@ -21,7 +21,7 @@ pub(super) struct Shadowing {
     since: Time,
     notebook: Notebook,
     /// Or why it has ended.
-    feed: Result<SyncSender<Box<Glimpse>>, String>,
+    feed: Result<Feed, String>,
 }
 
 impl Scheduler {
@@ -39,13 +39,10 @@ impl Scheduler {
                 }
             })
         };
-        let feed = shadow::spawn(
-            policy,
-            self.engine.begin_shadow(),
-            self.clock,
-            notebook.clone(),
-            on_fault,
-        );
+        let handle = self.handle.clone();
+        let wake = Box::new(move || handle.tell(|scheduler| scheduler.engine.wake_shadow()));
+        let desk = Desk { clock: self.clock, notebook: notebook.clone(), wake };
+        let feed = shadow::spawn(policy, self.engine.begin_shadow(), desk, on_fault);
         cause.into_iter().for_each(|cause| self.note_change(World::Job, cause, loaded.identity()));
         let feed = feed.map_err(|error| format!("its thread cannot be started: {error}"));
         self.shadow = Some(Shadowing { policy: loaded, since: self.engine.now(), notebook, feed });
@@ -66,21 +63,24 @@ impl Scheduler {
 
     pub(super) fn feed_shadow(&mut self, glimpse: Box<Glimpse>) {
         let feed = self.shadow.as_ref().and_then(|shadow| shadow.feed.as_ref().ok());
-        if let Some(Err(TrySendError::Full(_))) = feed.map(|feed| feed.try_send(glimpse)) {
+        if let Some(Err(TrySendError::Full(_))) = feed.map(|feed| feed.glimpses.try_send(glimpse)) {
             self.starve_shadow(format!("it fell {MAX_LAG} decisions behind"));
         }
     }
 
-    /// Its findings stay.
+    /// Its findings stay until the daemon stops.
     fn starve_shadow(&mut self, reason: String) {
-        if let Some(shadow) = &mut self.shadow {
-            tracing::warn!(
-                policy = shadow.policy.identity().name,
-                "the shadow has ended: {reason}"
-            );
-            shadow.feed = Err(reason);
-        }
+        let Some(shadow) = self.shadow.as_mut().filter(|shadow| shadow.feed.is_ok()) else {
+            return;
+        };
+        let policy = Identity::clone(shadow.policy.identity());
+        tracing::warn!(policy = policy.name, "the shadow has ended: {reason}");
+        shadow.feed = Err(reason.clone());
+        let change =
+            Cause { kind: ChangeKind::Unshadowed, by: None }.change(self.engine.now(), World::Job);
+        self.chronicle(Change { policy: Some(policy), reason: Some(reason), ..change });
         self.engine.end_shadow();
+        self.unsaved.policies = true;
     }
 
     /// Fails unless it could be promoted.
@@ -105,7 +105,7 @@ impl Scheduler {
     }
 
     pub(super) fn shadow_appointment(&self) -> Option<Appointment> {
-        let shadow = self.shadow.as_ref()?;
+        let shadow = self.shadow.as_ref().filter(|shadow| shadow.feed.is_ok())?;
         Some(Appointment { is_shadow: true, ..shadow.policy.appointment(shadow.since) })
     }
 }

@@ -2,14 +2,14 @@
 
 mod findings;
 
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::scheduler::Clock;
 use crate::api::Findings;
 use crate::engine::{Fault, Glimpse, Likeness, Policy, Shadow};
-use crate::model::Span;
+use crate::model::{Plan, Span, Time};
 
 /// By how many decisions a shadow may lag.
 pub const MAX_LAG: usize = 16_384;
@@ -27,54 +27,67 @@ impl Notebook {
     }
 }
 
-/// The thread ends when the sender is dropped, or with a fault.
+/// The shadow ends when this is dropped, whatever it has yet to see.
+pub struct Feed {
+    pub glimpses: SyncSender<Box<Glimpse>>,
+    _is_wanted: Arc<()>,
+}
+
+/// What the shadow's thread works with.
+pub struct Desk {
+    pub clock: Clock,
+    pub notebook: Notebook,
+    /// Asks for a glimpse.
+    pub wake: Box<dyn Fn() + Send>,
+}
+
 pub fn spawn(
     policy: Arc<dyn Policy>,
     present: Likeness,
-    clock: Clock,
-    notebook: Notebook,
+    desk: Desk,
     on_fault: impl FnOnce(Fault) + Send + 'static,
-) -> std::io::Result<SyncSender<Box<Glimpse>>> {
-    let (feed, glimpses) = mpsc::sync_channel(MAX_LAG);
+) -> std::io::Result<Feed> {
+    let ((glimpses, inbox), _is_wanted) = (mpsc::sync_channel(MAX_LAG), Arc::new(()));
+    let wanted = Arc::downgrade(&_is_wanted);
     std::thread::Builder::new().name("shadow".into()).stack_size(8 << 20).spawn(move || {
         // On Linux this is the calling thread's alone.
         _ = rustix::process::nice(NICENESS);
-        let result = Shadow::begin(policy, present)
-            .and_then(|shadow| follow(shadow, &glimpses, clock, &notebook));
+        let result = Shadow::begin(policy, present).and_then(|mut shadow| {
+            desk.consult(&mut shadow, Time(0), &[])?;
+            while let Some(mut glimpse) =
+                desk.next(&shadow, &inbox).filter(|_| wanted.strong_count() > 0)
+            {
+                shadow.see(&mut glimpse);
+                desk.consult(&mut shadow, glimpse.now, &glimpse.applied)?;
+            }
+            Ok::<_, Fault>(())
+        });
         if let Err(fault) = result {
-            notebook.open().fault = Some(fault.clone());
+            desk.notebook.open().fault = Some(fault.clone());
             on_fault(fault);
         }
     })?;
-    Ok(feed)
+    Ok(Feed { glimpses, _is_wanted })
 }
 
-fn follow(
-    mut shadow: Shadow,
-    glimpses: &Receiver<Box<Glimpse>>,
-    clock: Clock,
-    notebook: &Notebook,
-) -> Result<(), Fault> {
-    let mut glimpse: Option<Box<Glimpse>> = None;
-    loop {
-        let now =
-            glimpse.as_ref().map_or(shadow.next_wake().unwrap_or_default(), |glimpse| glimpse.now);
-        glimpse.iter_mut().for_each(|glimpse| shadow.see(glimpse));
+impl Desk {
+    fn next(&self, shadow: &Shadow, inbox: &Receiver<Box<Glimpse>>) -> Option<Box<Glimpse>> {
+        let sleep = |wake| Duration::from(LEAST_SLEEP.max(wake - self.clock.now()));
+        let early = inbox.recv_timeout(shadow.next_wake().map_or(Duration::MAX, sleep));
+        early.inspect_err(|_| (self.wake)()).or_else(|_| inbox.recv()).ok()
+    }
+
+    fn consult(&self, shadow: &mut Shadow, now: Time, applied: &[Plan]) -> Result<(), Fault> {
         let started = Instant::now();
         let proposal = shadow.decide(now)?;
-        let (took, applied) =
-            (started.elapsed().into(), glimpse.as_ref().map_or(&[][..], |it| &it.applied));
-        proposal.iter().for_each(|proposal| notebook.open().count_call(proposal, took));
+        let took = started.elapsed().into();
+        proposal.iter().for_each(|proposal| self.notebook.open().count_call(proposal, took));
         let proposal = proposal.unwrap_or_default();
-        notebook.open().compare(shadow.now(), shadow.beside(), applied, &proposal);
+        self.notebook.open().compare(shadow.now(), shadow.beside(), applied, &proposal);
         if proposal.wants_training {
             let failure = shadow.train().err();
-            notebook.open().training_error = failure.map(|fault| fault.reason);
+            self.notebook.open().training_error = failure.map(|fault| fault.reason);
         }
-        let sleep = |wake| Duration::from(LEAST_SLEEP.max(wake - clock.now()));
-        glimpse = match glimpses.recv_timeout(shadow.next_wake().map_or(Duration::MAX, sleep)) {
-            Err(RecvTimeoutError::Disconnected) => return Ok(()),
-            received => received.ok(),
-        };
+        Ok(())
     }
 }
