@@ -64,8 +64,8 @@ pub struct Progress {
     pub hold: Option<Hold>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub after: BTreeSet<JobId>,
-    /// Those of `after` that have yet to complete.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    /// Those of `after` that have yet to complete. To store it would take a write for each that does.
+    #[serde(skip)]
     pub awaited: BTreeSet<JobId>,
     /// The one that did not.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -105,11 +105,21 @@ impl Record {
         matches!(self.progress.absences.last(), Some((_, None)))
     }
 
-    /// When it last joined the queue, as of some moment.
-    pub fn queued_at(&self, by: Time) -> Time {
-        let stops = self.progress.runs.iter().map(|run| run.end_s);
-        let returns = self.progress.absences.iter().map(|&(_, until)| until);
-        stops.chain(returns).flatten().filter(|&time| time <= by).fold(self.submitted, Time::max)
+    /// Since its last run or its submission, moved on by the time that it was out of the queue.
+    pub fn waiting_since(&self, now: Time) -> Time {
+        let since =
+            self.progress.runs.iter().rev().find_map(|run| run.end_s).unwrap_or(self.submitted);
+        let absences = self.progress.absences.iter().filter(|&&(from, _)| from >= since);
+        absences.fold(since, |since, &(from, until)| since + (until.unwrap_or(now) - from))
+    }
+
+    /// When it last joined the queue before its first run.
+    fn eligible_at(&self) -> Time {
+        let first_run = self.progress.runs.first().map(|run| run.start_s);
+        let returns = self.progress.absences.iter().filter_map(|&(_, until)| until);
+        returns
+            .filter(|&time| first_run.is_none_or(|start| time <= start))
+            .fold(self.submitted, Time::max)
     }
 
     pub fn open_run(&self) -> Option<&Run> {
@@ -185,7 +195,7 @@ impl Record {
             cores: progress.cores.clone(),
             throttle: progress.throttle,
             submitted_s: self.submitted,
-            eligible_s: self.queued_at(progress.runs.first().map_or(now, |run| run.start_s)),
+            eligible_s: self.eligible_at(),
             ended_s: progress.ending.map(|ending| ending.at),
             ran_for_s: self.ran_for(now),
             runs: progress.runs.clone(),

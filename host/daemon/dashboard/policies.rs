@@ -47,7 +47,7 @@ struct Change {
     kind: ChangeKind,
     by: Option<String>,
     policy: Option<String>,
-    /// Of a refusal or an ejection.
+    /// Of a refusal, an ejection, or a shadow's ending by itself.
     reason: Option<String>,
     successor: Option<String>,
 }
@@ -94,7 +94,7 @@ impl Change {
     fn of(change: &api::Change) -> Self {
         let ejection = change.ejection.as_ref();
         let name = change.policy.as_ref().map(|it| &it.name).or(ejection.map(|it| &it.name));
-        let reason = change.refusal.as_ref().or(ejection.map(|it| &it.fault.reason));
+        let reason = change.reason.as_ref().or(ejection.map(|it| &it.fault.reason));
         Self {
             at_s: change.at_s,
             world: change.world,

@@ -116,7 +116,7 @@ impl Scheduler {
             })
         };
         let (port, boot_id) = (ports::pick(given_out), self.boot_id.clone());
-        let queued = self.jobs.get(&job.id).map(|record| record.queued_at(run.start_s));
+        let queued = self.jobs.get(&job.id).map(|record| record.waiting_since(run.start_s));
         queued.into_iter().for_each(|queued| self.metrics.note_start(run.start_s - queued));
         let Some(record) = self.record(job.id) else { return };
         let progress = &mut record.progress;

@@ -62,6 +62,8 @@ impl Glance {
     pub fn of(record: &Record, now: Time, gpus: &[api::Gpu]) -> Self {
         let progress = &record.progress;
         let ended = progress.ending.map(|ending| ending.at);
+        let started = record.open_run().map(|run| run.start_s);
+        let parked = progress.absences.last().filter(|_| record.is_parked()).map(|&(from, _)| from);
         let index = |uuid: &String| gpus.iter().position(|gpu| gpu.uuid == *uuid);
         let runs = progress.runs.iter().map(|run| {
             let gpus = run.gpu_uuids.iter().filter_map(index).collect();
@@ -73,10 +75,8 @@ impl Glance {
             request: record.request.clone(),
             submitted: record.submitted,
             ended,
-            since: ended
-                .or(record.open_run().map(|run| run.start_s))
-                .unwrap_or(record.queued_at(now)),
-            is_parked: record.is_parked(),
+            since: ended.or(started).or(parked).unwrap_or_else(|| record.waiting_since(now)),
+            is_parked: parked.is_some(),
             exit_code: progress.exit_code,
             frozen: progress.frozen,
             preemptions: progress.preemptions,

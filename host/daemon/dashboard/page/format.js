@@ -55,7 +55,7 @@ export function deed({ kind, by, world, successor }) {
     reloaded: "was reloaded from its file",
     promoted: "was promoted",
     shadowed: "was made the shadow",
-    unshadowed: "was dismissed as the shadow",
+    unshadowed: by ? "was dismissed as the shadow" : "stopped shadowing",
     refused: "A swap was refused",
     ejected: `was ejected, and ${successor} took over`,
   };
