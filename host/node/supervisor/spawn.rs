@@ -105,10 +105,11 @@ fn start(launch: &Launch, log: &File, cgroup: Option<File>) -> Result<Pid> {
     };
     let child =
         command.spawn().with_context(|| {
-        // Everyone can read the reason, and a command that was quoted whole may hold a secret.
-        match name.as_os_str().to_string_lossy().split_once(' ') {
+        // Everyone can read the reason, and a command that was quoted whole, or a variable, may hold a secret.
+        let name = name.as_os_str().to_string_lossy();
+        match name.split_once([' ', '=']) {
             Some((first, _)) => format!("cannot run `{first} …`, which was given as one word; for a shell command, use sh -c"),
-            None => format!("cannot run `{}`", name.as_os_str().display()),
+            None => format!("cannot run `{name}`"),
         }
     })?;
     Ok(Pid::from_raw(child.id() as i32))
