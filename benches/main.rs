@@ -1,5 +1,6 @@
 //! Every speed and memory figure in `docs/performance.md` and `docs/capacity.md`.
 
+mod authoring;
 mod frontend;
 mod host;
 mod scheduling;
@@ -28,6 +29,8 @@ fn main() {
         scheduling::scale,
         serving::dispatch,
         serving::simulation,
+        authoring::edit,
+        authoring::python,
     ] {
         bench(&mut criterion);
     }

@@ -18,7 +18,7 @@ use crate::with_tail;
 const WAITING: usize = 2_048;
 
 /// 128 GPUs, all busy, and a long queue.
-struct Cluster {
+pub struct Cluster {
     engine: Engine,
     running: VecDeque<JobId>,
     random: fastrand::Rng,
@@ -28,7 +28,7 @@ struct Cluster {
 }
 
 impl Cluster {
-    fn new(policy: Option<Arc<dyn Policy>>) -> Self {
+    pub fn new(policy: Option<Arc<dyn Policy>>) -> Self {
         let mut engine =
             Engine::new(Time(0), Rules::default(), Layout::uniform(16, 8).nodes, Vec::new());
         policy.into_iter().for_each(|policy| engine.install(policy));
@@ -45,7 +45,7 @@ impl Cluster {
     }
 
     /// One job ends and the queue is topped up. Returns how long it takes to decide what follows.
-    fn turn(&mut self) -> Duration {
+    pub fn turn(&mut self) -> Duration {
         // Leases and minimum run times must run out now and then.
         self.engine
             .advance(self.engine.now() + Span::from_secs(if self.preemptive { 60 } else { 1 }));

@@ -46,7 +46,9 @@ impl<F: Fn(&Scenario) -> Result<Outcome>> Shrinker<F> {
         };
         let Ok(Outcome { finding, effort, .. }) = (self.play)(&scenario) else { return false };
         self.effort_left = self.effort_left.saturating_sub(effort);
-        let Some(finding) = finding.filter(|it| it.flaw == self.smallest.0.flaw) else { return false };
+        let Some(finding) = finding.filter(|it| it.flaw == self.smallest.0.flaw) else {
+            return false;
+        };
         (self.file, self.smallest) = (file, (finding, scenario));
         true
     }

@@ -18,8 +18,15 @@ const FUEL_LIMIT: f64 = 0.5;
 const FUEL_PER_EFFORT: u64 = 200_000;
 const LOG_LINES_KEPT: usize = 1_000;
 /// Frames that say how a panic unwound, and not where it came from.
-const PLUMBING: [&str; 7] =
-    ["function ", "std::", "core::", "alloc::", "__rust", "hotberth_sdk::guest", "hotberth:policy/"];
+const PLUMBING: [&str; 7] = [
+    "function ",
+    "std::",
+    "core::",
+    "alloc::",
+    "__rust",
+    "hotberth_sdk::guest",
+    "hotberth:policy/",
+];
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, clap::ValueEnum,

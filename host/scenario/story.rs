@@ -61,9 +61,10 @@ impl fmt::Display for Story {
     }
 }
 
-/// Such as `1:02:03`.
+/// Such as `1:02:03` or `0:00:00.010`.
 pub(super) fn clock(time: Time) -> String {
     let seconds = time.0 / 1_000_000;
     let fraction = Time(time.0 % 1_000_000).to_string();
-    format!("{}:{:02}:{:02}{}", seconds / 3_600, seconds / 60 % 60, seconds % 60, &fraction[1..])
+    let fraction = if fraction == "0" { String::new() } else { format!("{:0<4}", &fraction[1..]) };
+    format!("{}:{:02}:{:02}{fraction}", seconds / 3_600, seconds / 60 % 60, seconds % 60)
 }

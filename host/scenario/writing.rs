@@ -68,7 +68,9 @@ fn tidy(table: &mut Table) {
 /// Such as `1h7m30s` or `20s250ms`.
 fn exactly(Span(mut micros): Span) -> String {
     let mut text = String::new();
-    for (unit, size) in [("d", Span::DAY), ("h", Span::HOUR), ("m", Span::from_secs(60)), ("s", Span::from_secs(1))] {
+    for (unit, size) in
+        [("d", Span::DAY), ("h", Span::HOUR), ("m", Span::from_secs(60)), ("s", Span::from_secs(1))]
+    {
         if micros >= size.0 {
             text += &format!("{}{unit}", micros / size.0);
         }

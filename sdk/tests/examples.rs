@@ -5,7 +5,8 @@
 use std::fs;
 use std::path::Path;
 
-const ITEMS: [&str; 6] = ["pub fn ", "pub const fn ", "pub struct ", "pub enum ", "pub trait ", "pub type "];
+const ITEMS: [&str; 6] =
+    ["pub fn ", "pub const fn ", "pub struct ", "pub enum ", "pub trait ", "pub type "];
 
 /// For each item: where it is, and whether it has an example.
 fn items(path: &Path) -> Vec<(String, bool)> {
@@ -19,12 +20,17 @@ fn items(path: &Path) -> Vec<(String, bool)> {
     for line in source.lines().filter(|_| !is_plumbing) {
         if line.starts_with("impl") {
             let words = line.split(|c: char| !c.is_alphanumeric());
-            let mut private = words.flat_map(|it| ["crate", "super"].map(|to| format!("pub({to}) struct {it}")));
-            is_private = private.any(|it| [" ", "<", "("].iter().any(|end| source.contains(&format!("{it}{end}"))));
+            let mut private =
+                words.flat_map(|it| ["crate", "super"].map(|to| format!("pub({to}) struct {it}")));
+            is_private = private
+                .any(|it| [" ", "<", "("].iter().any(|end| source.contains(&format!("{it}{end}"))));
         }
         is_private &= line != "}";
         let line = line.trim();
-        if ITEMS.iter().any(|item| line.starts_with(item)) && !is_private && !docs.contains("doc(hidden)") {
+        if ITEMS.iter().any(|item| line.starts_with(item))
+            && !is_private
+            && !docs.contains("doc(hidden)")
+        {
             found.push((format!("{}: {line}", path.display()), docs.contains("```")));
         }
         docs = if line.starts_with(['/', '#']) { docs + line } else { String::new() };

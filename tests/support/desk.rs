@@ -34,7 +34,8 @@ impl Desk {
 
     pub fn write_script(&self, name: &str, script: &str) {
         self.write(name, format!("#!/bin/sh\n{script}\n"));
-        fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755)).expect("it is ours");
+        fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755))
+            .expect("it is ours");
     }
 
     #[track_caller]

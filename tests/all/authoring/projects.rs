@@ -13,8 +13,12 @@ fn every_template_is_short_and_named_after_its_directory() {
         ("c", "--python", "policy.py", "pyproject.toml"),
         ("d", "--python --serving", "policy.py", "pyproject.toml"),
     ] {
-        assert_contains(&desk.run(&format!("new deep/{name} {flags}")), &format!("deep/{name}/{source}"));
-        let [source, manifest] = [source, manifest].map(|it| desk.read(&format!("deep/{name}/{it}")));
+        assert_contains(
+            &desk.run(&format!("new deep/{name} {flags}")),
+            &format!("deep/{name}/{source}"),
+        );
+        let [source, manifest] =
+            [source, manifest].map(|it| desk.read(&format!("deep/{name}/{it}")));
         assert!(source.lines().count() < 40);
         assert_contains(&manifest, &format!("name = \"{name}\""));
         assert!(!format!("{source}{manifest}").contains("{{"));
@@ -52,12 +56,17 @@ fn build_with_only_scripts(desk: &Desk) -> Command {
 fn machine(rustc_version: &str, rustup: &str) -> Desk {
     let desk = Desk::default();
     desk.run("new mine");
-    let rustc = |version| format!(r#"[ "$1" = --version ] && echo rustc {version} || echo "$DESK/default""#);
+    let rustc = |version| {
+        format!(r#"[ "$1" = --version ] && echo rustc {version} || echo "$DESK/default""#)
+    };
     desk.write_script("bin/rustc", &rustc(rustc_version));
     desk.write_script("other/bin/rustc", &rustc("1.200.0"));
     desk.write_script("bin/rustup", rustup);
     for (directory, name) in [("bin", "default"), ("other/bin", "other"), ("conda/bin", "conda")] {
-        desk.write_script(&format!("{directory}/cargo"), &format!("echo {name} cargo $* >&2; exit 1"));
+        desk.write_script(
+            &format!("{directory}/cargo"),
+            &format!("echo {name} cargo $* >&2; exit 1"),
+        );
     }
     for toolchain in ["other", "conda"] {
         desk.write(&format!("{toolchain}/lib/rustlib/wasm32-unknown-unknown/lib"), "");
@@ -82,11 +91,17 @@ fn build_takes_the_first_recent_toolchain_that_has_a_target() {
 fn build_installs_a_toolchain_and_says_so() {
     let adds = r#"[ "$1" = target ] && /bin/mkdir -p "$DESK/default/lib/rustlib/$3""#;
     let desk = machine("1.200.0", adds);
-    fails(&mut build_with_only_scripts(&desk), "rustup target add wasm32-unknown-unknown\ndefault cargo");
+    fails(
+        &mut build_with_only_scripts(&desk),
+        "rustup target add wasm32-unknown-unknown\ndefault cargo",
+    );
 
     let desk = machine("1.200.0", "echo offline >&2; exit 1");
     desk.write_script("bin/micromamba", r#"/bin/cp -r "$DESK/conda" "$7""#);
-    fails(&mut build_with_only_scripts(&desk), "rust-std-wasm32-unknown-unknown=1.96.0\nconda cargo");
+    fails(
+        &mut build_with_only_scripts(&desk),
+        "rust-std-wasm32-unknown-unknown=1.96.0\nconda cargo",
+    );
     desk.write_script("bin/micromamba", "exit 1");
     fails(&mut build_with_only_scripts(&desk), "conda cargo");
 }
@@ -96,8 +111,14 @@ fn an_installer_that_hangs_is_given_up_on_and_the_commands_are_printed() {
     let desk = machine("1.200.0", r#"[ "$1" = target ] && exec /bin/sleep 600"#);
     let mut build = build_with_only_scripts(&desk);
     build.env("HOTBERTH_INSTALL_TIMEOUT", "1");
-    fails(&mut build, "    rustup target add wasm32-unknown-unknown\n        # it had not finished");
-    fails(&mut build, "rust-std-wasm32-unknown-unknown=1.96.0\n        # that program is not installed");
+    fails(
+        &mut build,
+        "    rustup target add wasm32-unknown-unknown\n        # it had not finished",
+    );
+    fails(
+        &mut build,
+        "rust-std-wasm32-unknown-unknown=1.96.0\n        # that program is not installed",
+    );
 
     desk.run("new snake --python");
     let mut build = desk.policy("build snake");

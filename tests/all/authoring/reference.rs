@@ -14,10 +14,13 @@ fn the_interface_reference_names_every_function_event_action_and_violation() {
             if !line.starts_with("//") && (is_listing || line.contains(": func(")) {
                 names.extend(line.split(['(', ',', ':']).next().map(String::from));
             }
-            is_listing |= ["variant event {", "variant action {", "enum violation {"].contains(&line);
+            is_listing |=
+                ["variant event {", "variant action {", "enum violation {"].contains(&line);
         }
     }
     assert!(names.len() > 50);
-    names.retain(|name| !reference.contains(&format!("`{name}`")) && !reference.contains(&format!("`{name}(")));
+    names.retain(|name| {
+        !reference.contains(&format!("`{name}`")) && !reference.contains(&format!("`{name}("))
+    });
     assert_eq!(names, [""; 0]);
 }

@@ -29,7 +29,8 @@ fn a_snapshot_changes_only_when_it_is_updated() {
     assert_contains(&diff, "accept them with --update");
     assert_eq!(desk.read("queue.snap"), accepted);
 
-    let report: Value = serde_json::from_str(&desk.run("test --policy sjf --update --json")).unwrap();
+    let report: Value =
+        serde_json::from_str(&desk.run("test --policy sjf --update --json")).unwrap();
     assert_eq!(report[0]["status"], "updated");
     assert_contains(&desk.read("queue.snap"), "shortest in line");
 }
@@ -59,7 +60,12 @@ fn a_panic_shows_its_message_file_and_line_and_cannot_be_accepted() {
     let source = std::fs::read_to_string(repository("tests/policies/faulty/src/lib.rs")).unwrap();
     let line = 1 + source.lines().position(|line| line.contains("\"trap\" =>")).unwrap();
     let printed = desk.refused("test --update");
-    assert_contains(&printed, &format!("crash at 0:02:00: it trapped: panicked at tests/policies/faulty/src/lib.rs:{line}:"));
+    assert_contains(
+        &printed,
+        &format!(
+            "crash at 0:02:00: it trapped: panicked at tests/policies/faulty/src/lib.rs:{line}:"
+        ),
+    );
     assert_contains(&printed, "the queue has a job named trigger");
     assert!(!desk.path("queue.snap").exists());
 

@@ -7,7 +7,9 @@ use hotberth::conformance::Suite;
 use hotberth::sandbox::World;
 use hotberth::scenario::Loader;
 
-use crate::support::{Daemon, Desk, assert_contains, hotberth, repository, sandbox, shared, succeeds};
+use crate::support::{
+    Daemon, Desk, assert_contains, hotberth, repository, sandbox, shared, succeeds,
+};
 
 /// The path of the example's component.
 fn fifo() -> &'static str {
@@ -85,14 +87,23 @@ fn the_job_template_works_and_its_mistakes_are_shown() {
     assert_contains(&desk.run("test snake --log"), "0:03:00  here is urgent");
 
     let with = |event: &str| {
-        desk.write("snake/scenarios/queue.toml", format!("nodes = [{{ name = 'n', gpus = 1 }}]\n{event}"));
+        desk.write(
+            "snake/scenarios/queue.toml",
+            format!("nodes = [{{ name = 'n', gpus = 1 }}]\n{event}"),
+        );
         desk.refused("test snake")
     };
-    let twenty = |name| format!("events = [{{ at = 0, times = 20, do = 'submit', job = '{name}', duration = 1 }}]");
-    let line = 1 + desk.read("snake/policy.py").lines().position(|it| it.contains("1 // 0")).unwrap();
+    let twenty = |name| {
+        format!("events = [{{ at = 0, times = 20, do = 'submit', job = '{name}', duration = 1 }}]")
+    };
+    let line =
+        1 + desk.read("snake/policy.py").lines().position(|it| it.contains("1 // 0")).unwrap();
     assert_contains(&with(&twenty("zero")), &format!("ZeroDivisionError at policy.py:{line}: "));
     assert_contains(&with(&twenty("dice")), "non-determinism at 0:00:00");
-    assert_contains(&with("parameters = { head_start = '0s' }"), "refused its parameters: give it some");
+    assert_contains(
+        &with("parameters = { head_start = '0s' }"),
+        "refused its parameters: give it some",
+    );
 }
 
 #[test]

@@ -7,7 +7,9 @@ use crate::support::{Desk, PROGRAM, assert_contains, repository, succeeds};
 fn cargo(desk: &Desk, directory: &str, arguments: &str) -> String {
     let mut cargo = Command::new("cargo");
     let shared = desk.policy("");
-    cargo.envs(shared.get_envs().filter_map(|(name, value)| Some((name, value?)))).env("HOTBERTH", PROGRAM);
+    cargo
+        .envs(shared.get_envs().filter_map(|(name, value)| Some((name, value?))))
+        .env("HOTBERTH", PROGRAM);
     succeeds(cargo.args(arguments.split(' ')).current_dir(desk.path(directory)))
 }
 
@@ -16,7 +18,10 @@ fn the_job_template_is_tested_natively_and_with_insta_and_shows_its_mistakes() {
     let desk = Desk::default();
     desk.run("new jobs");
     cargo(&desk, "jobs", "fmt --check");
-    desk.write("jobs/Cargo.toml", desk.read("jobs/Cargo.toml") + "[dev-dependencies]\ninsta = '1'\n");
+    desk.write(
+        "jobs/Cargo.toml",
+        desk.read("jobs/Cargo.toml") + "[dev-dependencies]\ninsta = '1'\n",
+    );
     let with_insta = r#"
         #[test]
         fn decisions() {
@@ -35,7 +40,11 @@ fn the_job_template_is_tested_natively_and_with_insta_and_shows_its_mistakes() {
     assert_contains(&desk.refused("build jobs"), "compiles, but is no usable policy");
     assert_eq!(std::fs::read(desk.path("jobs/jobs.wasm")).unwrap(), built);
 
-    desk.edit("jobs/src/lib.rs", "#[cfg(test)]", "hotberth_sdk::export_policy!(Scheduler);\n#[cfg(test)]");
+    desk.edit(
+        "jobs/src/lib.rs",
+        "#[cfg(test)]",
+        "hotberth_sdk::export_policy!(Scheduler);\n#[cfg(test)]",
+    );
     desk.edit("jobs/src/lib.rs", "true => job.submitted,", "true => panic!(\"no hurry\"),");
     assert_contains(&desk.refused("test jobs"), "panicked at src/lib.rs:26:21: no hurry");
 }

@@ -35,8 +35,11 @@ impl Reader {
             return self.exports += &format!("{line}\n");
         }
         if let Some(line) = line.strip_suffix('&') {
-            self.daemon = Some(self.shell(&format!("exec {line}")).process_group(0).spawn().unwrap());
-            return until("the daemon answers", || self.shell("hotberth gpus").output().unwrap().status.success());
+            self.daemon =
+                Some(self.shell(&format!("exec {line}")).process_group(0).spawn().unwrap());
+            return until("the daemon answers", || {
+                self.shell("hotberth gpus").output().unwrap().status.success()
+            });
         }
         let output = self.shell(line).output().unwrap();
         let printed = String::from_utf8_lossy(&output.stdout);
@@ -44,7 +47,10 @@ impl Reader {
         assert_eq!(output.status.success(), !must_fail, "`{line}` printed:\n{printed}");
         let words = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
         for piece in expected.iter().flat_map(|line| line.split('…')) {
-            assert!(words(&printed).contains(&words(piece)), "`{line}` did not print `{piece}`:\n{printed}");
+            assert!(
+                words(&printed).contains(&words(piece)),
+                "`{line}` did not print `{piece}`:\n{printed}"
+            );
         }
     }
 
