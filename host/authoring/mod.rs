@@ -7,5 +7,5 @@ mod rust;
 mod scaffold;
 mod toolchain;
 
-pub use project::{Language, Project};
+pub use project::{Language, MANIFESTS, Project};
 pub use scaffold::scaffold;

@@ -12,6 +12,7 @@ use super::{python, rust};
 use crate::files::read_toml;
 use crate::sandbox::World;
 
+pub const MANIFESTS: [&str; 2] = ["Cargo.toml", "pyproject.toml"];
 const NAME_CHARS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +41,8 @@ impl Project {
             let path = directory.join(name);
             path.is_file().then(|| read_toml::<Table>(&path)).transpose()
         };
-        let (cargo, python) = (read("Cargo.toml")?, read("pyproject.toml")?);
+        let [cargo, python] = MANIFESTS.map(read);
+        let (cargo, python) = (cargo?, python?);
         let (name, recipe) = if let Some(sdk) = look_up(&cargo, "dependencies.hotberth-sdk") {
             let path = sdk.get("path").and_then(toml::Value::as_str);
             let has_own_sdk = path == Some(super::kit::directory(Language::Rust));

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use sha2::{Digest, Sha256};
 
 use super::toolchain::cache_dir;
-use super::toolchain::errand::{ask, install, lock_cache, quote};
+use super::toolchain::errand::{ask, install, lock_cache};
 use super::{Language, kit};
 use crate::sandbox::World;
 
@@ -113,8 +113,7 @@ fn find_tool() -> Result<PathBuf> {
             .map_err(|failure| {
                 anyhow!(
                     "a Python policy needs {TOOL}, which could not be installed:\n{failure}\n\
-                     Put it on your PATH with `pip install {}`, and build again",
-                    quote(&requirement)
+                     Put it on your PATH with `pip install {requirement}`, and build again"
                 )
             })?;
     }

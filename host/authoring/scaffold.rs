@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::project::check_name;
-use super::{Language, kit};
+use super::{Language, MANIFESTS, kit};
 use crate::sandbox::World;
 
 /// Pairs each file of a new project with its template.
@@ -66,9 +66,9 @@ pub fn scaffold(
     // A fresh repository often has one already.
     templates.retain(|&(path, _)| path != ".gitignore" || !is_there(path));
     let paths: Vec<_> = templates.iter().map(|&(path, _)| path).collect();
-    let others = ["Cargo.toml", "pyproject.toml", kit::directory(language)];
-    if let Some(taken) = paths.iter().chain(&others).find(|path| is_there(path)) {
-        anyhow::bail!(
+    let sdk = [kit::directory(language)];
+    if let Some(taken) = paths.iter().chain(&MANIFESTS).chain(&sdk).find(|path| is_there(path)) {
+        bail!(
             "{shown} already has {taken}, which stays as it is; choose another directory"
         );
     }

@@ -16,7 +16,7 @@ mod writing;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 pub use event::{Event, Submission, Timed};
 pub use loader::Loader;
 pub use referee::{Finding, Flaw, Peaks};
@@ -25,7 +25,7 @@ pub use story::Story;
 pub(crate) use writing::write_table;
 
 use crate::model::{Span, Tenant};
-use crate::sandbox::{Component, World};
+use crate::sandbox::{Component, LoadError, Setting, World};
 use crate::serving::services::{Entry, QueryEntry};
 pub use crate::sim::NodeGroup;
 
@@ -72,7 +72,7 @@ impl Scenario {
     /// Plays it under the policy that it names.
     pub fn play(&self, loader: &Loader) -> Result<Outcome> {
         let Some(policy) = &self.policy else {
-            anyhow::bail!(
+            bail!(
                 "it names no policy, and lies in no policy's directory; add `policy = \"…\"`, or give --policy"
             )
         };
@@ -87,5 +87,17 @@ impl Scenario {
             World::Serving => serving::play(self, &script, policy, loader, &referee),
         }?;
         Ok(referee.conclude(story))
+    }
+
+    /// For a swap.
+    fn newcomer<P>(
+        &self,
+        loader: &Loader,
+        policy: &str,
+        parameters: &toml::Table,
+        configure: impl Fn(&Component, &[Setting]) -> Result<P, LoadError>,
+    ) -> Result<P> {
+        configure(&loader.load(policy, &self.directory)?, &Setting::from_table(parameters))
+            .with_context(|| format!("cannot use policy `{policy}`"))
     }
 }

@@ -107,7 +107,8 @@ pub fn run(options: &Options) -> Result<()> {
         failures,
     };
     options.format.print(&report, describe)?;
-    ensure!(report.passed, "`{}` has {}", report.policy, count(report.failures.len(), "flaw"));
+    let flaws: Vec<_> = report.failures.iter().map(|it| it.finding.flaw.to_string()).collect();
+    ensure!(report.passed, "`{}` has {}: {}", report.policy, count(flaws.len(), "flaw"), flaws.join(", "));
     Ok(())
 }
 

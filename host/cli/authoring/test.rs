@@ -11,8 +11,8 @@ use serde::Serialize;
 
 use super::build::build;
 use super::{project_in, word};
-use crate::authoring::Project;
-use crate::cli::output::{Format, say};
+use crate::authoring::{MANIFESTS, Project};
+use crate::cli::output::{Format, complain, say};
 use crate::sandbox::Component;
 use crate::scenario::snapshot::Snapshot;
 use crate::scenario::{Finding, Loader, Outcome, Scenario};
@@ -87,6 +87,8 @@ pub fn run(options: &Options) -> Result<()> {
     options.format.print(&reports, |reports| {
         reports.iter().map(|report| report.describe(options)).collect::<Vec<_>>().join("\n")
     })?;
+    let invalid = reports.iter().filter(|report| report.status == Status::Invalid);
+    invalid.flat_map(|report| &report.detail).for_each(|error| complain("error", error));
 
     let with = |wanted: &[Status]| reports.iter().filter(|it| wanted.contains(&it.status)).count();
     let passed = with(&[Status::Passed, Status::Updated]);
@@ -113,9 +115,10 @@ fn scenarios_in(path: &Path) -> Result<Vec<PathBuf>> {
     let list = |directory: &Path| {
         let files =
             fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
-        let is_hidden =
-            |file: &Path| file.file_name().is_some_and(|it| it.as_encoded_bytes()[0] == b'.');
-        files.filter(|file| file.extension() == Some("toml".as_ref()) && !is_hidden(file)).collect()
+        let is_scenario = |name: &str| {
+            name.ends_with(".toml") && !name.starts_with('.') && !MANIFESTS.contains(&name)
+        };
+        files.filter(|file| is_scenario(&file.file_name().unwrap_or_default().to_string_lossy())).collect()
     };
     let mut files: Vec<_> = if Project::find(path)?.is_some() { Vec::new() } else { list(path) };
     if files.is_empty() {
@@ -206,7 +209,8 @@ impl Report {
         let is_bare = options.print && self.status == Status::Passed;
         let mut parts =
             Vec::from_iter((!is_bare).then(|| format!("{label:8}{}{remark}", self.scenario)));
-        parts.extend(self.detail.as_deref().map(|detail| paint(detail) + "\n"));
+        let detail = self.detail.as_deref().filter(|_| self.status != Status::Invalid);
+        parts.extend(detail.map(|detail| paint(detail) + "\n"));
         let shown = match self.status {
             _ if options.log => self.log.len(),
             Status::Changed | Status::Flawed => LINES_SHOWN.min(self.log.len()),

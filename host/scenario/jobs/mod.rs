@@ -13,7 +13,7 @@ use super::referee::Referee;
 use super::{Event, Flaw, Loader, Scenario, Story, Timed};
 use crate::engine::{Effect, Identity, Policy};
 use crate::model::{Gpu, GpuId, JobId, Phase, Rules, Span, Time};
-use crate::sandbox::{Component, Setting};
+use crate::sandbox::Component;
 use crate::sim::{Options, TraceJob, World};
 
 /// How often in a row a policy may wake itself while nothing else happens.
@@ -156,12 +156,8 @@ impl<'a> Player<'a> {
             }
             Event::Explain { job } => self.tell_why(job, id(job)),
             Event::Swap { policy, parameters } => {
-                let component = self.loader.load(policy, &self.scenario.directory)?;
-                let configured = component.configure(&Setting::from_table(parameters));
-                self.swap(
-                    "swap to",
-                    configured.with_context(|| format!("cannot use policy `{policy}`"))?,
-                );
+                let Self { scenario, loader, .. } = *self;
+                self.swap("swap to", scenario.newcomer(loader, policy, parameters, Component::configure)?);
             }
             Event::RestartPolicy {} => match self.world.engine.active_policy().cloned() {
                 Some(policy) => self.swap("restart", policy),

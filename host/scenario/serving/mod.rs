@@ -14,7 +14,7 @@ use super::referee::Referee;
 use super::{Event, Flaw, Loader, Scenario, Story, Timed};
 use crate::engine::Identity;
 use crate::model::{Span, Time};
-use crate::sandbox::{Component, Setting};
+use crate::sandbox::Component;
 use crate::serving::services::File;
 use crate::serving::sim::{Shape, Trial, Workload, World, simulated_device};
 use crate::serving::{
@@ -203,12 +203,8 @@ impl Player<'_> {
                 self.story.event(format!("the workers on {gpu} crash"));
             }
             Event::Swap { policy, parameters } => {
-                let component = self.loader.load(policy, &self.scenario.directory)?;
-                let configured = component.configure_serving(&Setting::from_table(parameters));
-                self.swap(
-                    "swap to",
-                    configured.with_context(|| format!("cannot use policy `{policy}`"))?,
-                );
+                let Self { scenario, loader, .. } = *self;
+                self.swap("swap to", scenario.newcomer(loader, policy, parameters, Component::configure_serving)?);
             }
             Event::RestartPolicy {} => match self.world.core.active_policy().cloned() {
                 Some(policy) => self.swap("restart", policy),

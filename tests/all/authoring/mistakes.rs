@@ -61,7 +61,7 @@ fn mistakes_are_named() {
         desk.write(&format!("{position:02}.toml"), text.replace(from, to));
     }
     let printed = desk.refused("test --update");
-    let reports: Vec<_> = printed.split("FAILED").skip(1).collect();
+    let reports: Vec<_> = printed.split("\nerror: ./").skip(1).collect();
     assert_eq!(reports.len(), cases.len(), "{printed}");
     for (report, (.., place, advice)) in reports.into_iter().zip(cases) {
         assert_contains(report, place);

@@ -35,8 +35,8 @@ class Cluster:
                 self.book(job, claim(job), -1)
                 job.status = status
                 self.book(job, claim(job), 1)
-            case decisions.Event_JobAdded(job):
-                self.jobs[job.id] = job
+            case decisions.Event_JobAdded(added):
+                job = self.jobs[added.id] = added
                 self.book(job, claim(job), 1)
             case decisions.Event_JobEnded((job_id, _)):
                 job = self.jobs.pop(job_id)
