@@ -64,8 +64,8 @@ pub struct Progress {
     pub hold: Option<Hold>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub after: BTreeSet<JobId>,
-    /// Those of `after` that have yet to complete.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    /// Those of `after` that have yet to complete. To store it would take a write for each that does.
+    #[serde(skip)]
     pub awaited: BTreeSet<JobId>,
     /// The one that did not.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -103,6 +103,14 @@ impl Record {
 
     pub fn is_parked(&self) -> bool {
         matches!(self.progress.absences.last(), Some((_, None)))
+    }
+
+    /// Since its last run or its submission, moved on by the time that it was out of the queue.
+    pub fn waiting_since(&self, now: Time) -> Time {
+        let since =
+            self.progress.runs.iter().rev().find_map(|run| run.end_s).unwrap_or(self.submitted);
+        let absences = self.progress.absences.iter().filter(|&&(from, _)| from >= since);
+        absences.fold(since, |since, &(from, until)| since + (until.unwrap_or(now) - from))
     }
 
     pub fn open_run(&self) -> Option<&Run> {
@@ -156,7 +164,7 @@ impl Record {
             state: self.state(),
             exit_code: progress.exit_code,
             preemptions: progress.preemptions,
-            request: Request::clone(&self.request),
+            request: self.request.clone(),
             reason: progress
                 .let_down_by
                 .map(|(leader, outcome)| {
@@ -175,7 +183,7 @@ impl Record {
             ended_s: progress.ending.map(|ending| ending.at),
             ran_for_s: self.ran_for(now),
             runs: progress.runs.clone(),
-            profile: progress.profile.as_deref().cloned(),
+            profile: progress.profile.clone(),
         }
     }
 }
