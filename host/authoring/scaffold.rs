@@ -68,9 +68,7 @@ pub fn scaffold(
     let paths: Vec<_> = templates.iter().map(|&(path, _)| path).collect();
     let sdk = [kit::directory(language)];
     if let Some(taken) = paths.iter().chain(&MANIFESTS).chain(&sdk).find(|path| is_there(path)) {
-        bail!(
-            "{shown} already has {taken}, which stays as it is; choose another directory"
-        );
+        bail!("{shown} already has {taken}, which stays as it is; choose another directory");
     }
 
     let fill = |text: &str| {

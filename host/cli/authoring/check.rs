@@ -108,7 +108,13 @@ pub fn run(options: &Options) -> Result<()> {
     };
     options.format.print(&report, describe)?;
     let flaws: Vec<_> = report.failures.iter().map(|it| it.finding.flaw.to_string()).collect();
-    ensure!(report.passed, "`{}` has {}: {}", report.policy, count(flaws.len(), "flaw"), flaws.join(", "));
+    ensure!(
+        report.passed,
+        "`{}` has {}: {}",
+        report.policy,
+        count(flaws.len(), "flaw"),
+        flaws.join(", ")
+    );
     Ok(())
 }
 

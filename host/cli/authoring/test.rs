@@ -118,7 +118,9 @@ fn scenarios_in(path: &Path) -> Result<Vec<PathBuf>> {
         let is_scenario = |name: &str| {
             name.ends_with(".toml") && !name.starts_with('.') && !MANIFESTS.contains(&name)
         };
-        files.filter(|file| is_scenario(&file.file_name().unwrap_or_default().to_string_lossy())).collect()
+        files
+            .filter(|file| is_scenario(&file.file_name().unwrap_or_default().to_string_lossy()))
+            .collect()
     };
     let mut files: Vec<_> = if Project::find(path)?.is_some() { Vec::new() } else { list(path) };
     if files.is_empty() {

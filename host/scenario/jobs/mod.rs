@@ -157,7 +157,10 @@ impl<'a> Player<'a> {
             Event::Explain { job } => self.tell_why(job, id(job)),
             Event::Swap { policy, parameters } => {
                 let Self { scenario, loader, .. } = *self;
-                self.swap("swap to", scenario.newcomer(loader, policy, parameters, Component::configure)?);
+                self.swap(
+                    "swap to",
+                    scenario.newcomer(loader, policy, parameters, Component::configure)?,
+                );
             }
             Event::RestartPolicy {} => match self.world.engine.active_policy().cloned() {
                 Some(policy) => self.swap("restart", policy),

@@ -204,7 +204,10 @@ impl Player<'_> {
             }
             Event::Swap { policy, parameters } => {
                 let Self { scenario, loader, .. } = *self;
-                self.swap("swap to", scenario.newcomer(loader, policy, parameters, Component::configure_serving)?);
+                self.swap(
+                    "swap to",
+                    scenario.newcomer(loader, policy, parameters, Component::configure_serving)?,
+                );
             }
             Event::RestartPolicy {} => match self.world.core.active_policy().cloned() {
                 Some(policy) => self.swap("restart", policy),

@@ -8,7 +8,8 @@ mod budget;
 
 use budget::Budget;
 use hotberth_sdk::{
-    Cluster, Description, Explanation, Job, NoRoom, Plan, Policy, Round, Settings, Span, StopMode, Time,
+    Cluster, Description, Explanation, Job, NoRoom, Plan, Policy, Round, Settings, Span, StopMode,
+    Time,
 };
 
 /// A restart loses all progress, so a job that was stopped at every tick would never end.
@@ -85,7 +86,8 @@ impl Tiresias {
         let mut classes = [Vec::new(), Vec::new()];
         for job in cluster.jobs().filter(|job| contested[islands[job.scope.index()]]) {
             let is_spared = |mode| mode == StopMode::Restart && job.status.preemptions >= RESTARTS;
-            let may_stop = job.is_running() && cluster.stop_mode(job).is_some_and(|it| !is_spared(it));
+            let may_stop =
+                job.is_running() && cluster.stop_mode(job).is_some_and(|it| !is_spared(it));
             if may_stop && !self.is_low(job, now) && job.request.gpus > 0 {
                 let left_s =
                     (self.threshold_gpu_s - service(job, now)) / f64::from(job.request.gpus);
