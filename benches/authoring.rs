@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use criterion::{Criterion, SamplingMode};
 use hotberth::sandbox::{BUNDLED, Options, Sandbox};
 
-use crate::scheduling::Cluster;
+use crate::cluster::{Cluster, Size};
 use crate::support::{Desk, code_cache, repository, succeeds};
 use crate::with_tail;
 
@@ -57,13 +57,13 @@ pub fn python(criterion: &mut Criterion) {
         let mut cluster = None;
         for (name, cache_dir) in [("first-load", None), ("cached-load", Some(code_cache()))] {
             group.bench_function(name, |bencher| {
-                cluster.get_or_insert_with(|| Cluster::new(Some(load(Some(code_cache())))));
+                cluster.get_or_insert_with(|| Cluster::new(Some(load(Some(code_cache()))), Size::USUAL));
                 bencher.iter(|| load(cache_dir.clone()));
             });
         }
         group.finish();
         with_tail(criterion, &format!("authoring/{language}/decision"), || {
-            cluster.get_or_insert_with(|| Cluster::new(Some(load(Some(code_cache()))))).turn()
+            cluster.get_or_insert_with(|| Cluster::new(Some(load(Some(code_cache()))), Size::USUAL)).turn()
         });
     }
 }

@@ -1,7 +1,7 @@
 //! Live serving: what the daemon adds to a request, and a real model beside MLServer.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -10,24 +10,11 @@ use hotberth::inference::{Connection, Datatype, Tensor};
 use tokio::runtime::Runtime;
 
 use crate::support::{ANY_PORT, Daemon, emulated, hotberth, repository, succeeds, until};
-use crate::with_tail;
+use crate::{Server, is_selected, with_tail};
 
 const TARGET: Duration = Duration::from_millis(100);
 const TRIAL: Duration = Duration::from_secs(6);
 const TOKENS: usize = 8;
-
-/// A server that ends with the benchmark.
-struct Peer(Child, SocketAddr);
-
-impl Drop for Peer {
-    fn drop(&mut self) {
-        _ = nix::sys::signal::kill(
-            nix::unistd::Pid::from_raw(self.0.id() as i32),
-            nix::sys::signal::SIGTERM,
-        );
-        _ = self.0.wait();
-    }
-}
 
 fn runtime() -> Runtime {
     tokio::runtime::Builder::new_multi_thread()
@@ -67,9 +54,8 @@ pub fn overhead(criterion: &mut Criterion) {
     with_tail(criterion, "frontend/the worker alone", || {
         let (_, connection) = direct.get_or_insert_with(|| {
             let address = free_address();
-            let worker =
-                hotberth(["emulate", &address.port().to_string(), "[[1, 0.000001]]"]).spawn();
-            (Peer(worker.expect("it starts"), address), connect(&runtime, address))
+            let mut worker = hotberth(["emulate", &address.port().to_string(), "[[1, 0.000001]]"]);
+            (Server::start(&mut worker), connect(&runtime, address))
         });
         time(connection)
     });
@@ -85,12 +71,8 @@ pub fn overhead(criterion: &mut Criterion) {
 
 /// MiniLM with mean pooling on one core. It needs `SERVING_PYTHON`, with mlserver installed too,
 /// and a uvloop before 0.22, without which its parallel workers do not start.
-pub fn throughput(criterion: &mut Criterion) {
-    let mut is_wanted = false;
-    criterion.bench_function("throughput/making a request", |bencher| {
-        bencher.iter(|| is_wanted = ones("x", Datatype::Int64).rows() == 1)
-    });
-    if !is_wanted {
+pub fn throughput(_: &mut Criterion) {
+    if !is_selected("throughput") {
         return;
     }
     let python = std::env::var("SERVING_PYTHON")
@@ -137,14 +119,11 @@ pub fn throughput(criterion: &mut Criterion) {
             batch.to_string(),
             delay_s.to_string(),
         ]);
-        let peer = Peer(
-            command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().expect("it starts"),
-            address,
-        );
-        connect(&runtime, peer.1);
+        let _peer = Server::start(command.stdout(Stdio::null()).stderr(Stdio::null()));
+        connect(&runtime, address);
         println!(
             "throughput/MLServer, {workers} workers, batch {batch}, delay {delay_s} s: {:.0} a second",
-            capacity(&runtime, peer.1, false)
+            capacity(&runtime, address, false)
         );
     }
 }

@@ -1,68 +1,101 @@
-//! The daemon: launching, restarting and sampling.
+//! The daemon: accepting jobs, idling, restarting, listing and sampling.
 
-use std::fs::OpenOptions;
-use std::io::Read;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode};
-use hotberth::api::State;
+use hotberth::api::{Receipt, State};
+use hotberth::client::Client;
 use hotberth::daemon::config::Config;
 use hotberth::model::{JobId, Profile};
 use hotberth::node::nvml::Driver;
 use hotberth::node::sampler::{RunStart, Sampler};
 use hotberth::node::wall_clock;
 use nix::sys::signal::Signal;
+use procfs::process::Process;
 
-use crate::support::{Bystander, Daemon, Stub, succeeds};
-use crate::with_tail;
+use crate::support::{Bystander, Daemon, Stub};
+use crate::{is_selected, with_tail};
 
 const STORED_JOBS: u32 = 100_000;
 
-/// From running a submitting command until the job that it names has written to a pipe.
-fn time_to_start(submit: &mut Command, directory: &Path) -> Duration {
-    let path = directory.join("pipe");
-    _ = nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU);
-    let mut pipe = OpenOptions::new().read(true).write(true).open(path).expect("the pipe is there");
-    submit.args(["sh", "-c", "echo > pipe"]).current_dir(directory).stdout(Stdio::null());
-    let started = Instant::now();
-    let mut client = submit.spawn().expect("the client starts");
-    pipe.read_exact(&mut [0]).expect("the job writes");
-    let took = started.elapsed();
-    assert!(client.wait().is_ok_and(|status| status.success()));
-    took
+const SUBMISSIONS: usize = 4_000;
+const IDLE_TIME: Duration = Duration::from_secs(30);
+
+/// With the default policy and settings, where those of the tests sample far more often.
+pub fn as_shipped(gpus: u32) -> Daemon {
+    let mut daemon = Daemon::prepare("");
+    let config = format!("state_dir = 'state'\nsocket = 'socket'\nvirtual_gpus = {gpus}");
+    daemon.write("config.toml", config);
+    daemon.start();
+    daemon
 }
 
-/// The peer is task-spooler, which keeps its queue only in memory.
-pub fn launch(criterion: &mut Criterion) {
-    let daemon = Daemon::with_virtual_gpus(1, "");
-    let (directory, mut submitted) = (daemon.path(""), 0);
-    with_tail(criterion, "launch/hotberth", || {
-        let took = time_to_start(&mut daemon.cli("submit --"), &directory);
-        submitted += 1;
-        daemon.run(&format!("wait {submitted}"));
-        took
-    });
+/// As `submit` would send it, with this process's environment.
+pub fn submission(script: &str) -> serde_json::Value {
+    let environment = std::env::vars().map(|(name, value)| format!("{name}={value}"));
+    let environment: Vec<_> = environment.collect();
+    serde_json::json!({ "command": ["sh", "-c", script], "directory": "/", "environment": environment })
+}
 
-    let spooler = |flag: &str| {
-        let mut command = Command::new("tsp");
-        command
-            .arg(flag)
-            .env("TS_SOCKET", directory.join("tsp"))
-            .env("TMPDIR", &directory)
-            .env("TS_MAXFINISHED", "10");
-        command
-    };
-    if spooler("-V").output().is_err() {
-        return println!("launch/task-spooler: not run, because `tsp` is not installed\n");
+/// Into a queue that does not move. The peer only appends each to a file on the same disk, and syncs it.
+pub fn submissions(_: &mut Criterion) {
+    if !is_selected("submissions") {
+        return;
     }
-    with_tail(criterion, "launch/task-spooler", || {
-        let took = time_to_start(&mut spooler("--"), &directory);
-        succeeds(&mut spooler("-w"));
-        took
-    });
-    _ = spooler("-K").output();
+    let body = submission("true");
+    let report = |name: &str, started: Instant| {
+        let rate = SUBMISSIONS as f64 / started.elapsed().as_secs_f64();
+        println!("submissions/{name}: {rate:.0} a second\n");
+    };
+    for clients in [1, 8] {
+        let daemon = as_shipped(1);
+        daemon.await_state(daemon.submit("", "gate never"), State::Running);
+        let (socket, started) = (daemon.path("socket"), Instant::now());
+        let submit = || {
+            let client = Client::new(&socket).expect("a client needs nothing");
+            for _ in 0..SUBMISSIONS / clients {
+                client.post::<Receipt>("/v1/jobs", &body).expect("it is accepted");
+            }
+        };
+        std::thread::scope(|scope| (0..clients).for_each(|_| _ = scope.spawn(submit)));
+        report(&format!("{clients} at a time"), started);
+    }
+    let (mut file, started) = (tempfile::tempfile().expect("the disk has room"), Instant::now());
+    for _ in 0..SUBMISSIONS {
+        let written = file.write_all(body.to_string().as_bytes());
+        written.and_then(|()| file.sync_data()).expect("the disk has room");
+    }
+    report("a file", started);
+}
+
+/// A daemon with eight virtual GPUs, and then the supervisor of a job.
+pub fn idle(_: &mut Criterion) {
+    if !is_selected("idle") {
+        return;
+    }
+    let daemon = as_shipped(8);
+    let process = Process::new(daemon.pid() as i32).expect("it runs");
+    let on_cpu = || {
+        let threads = process.tasks().expect("it runs").flatten();
+        Duration::from_nanos(threads.flat_map(|it| it.schedstat()).map(|it| it.sum_exec_runtime).sum())
+    };
+    // Threads that were needed only to start end meanwhile.
+    std::thread::sleep(IDLE_TIME / 2);
+    let before = on_cpu();
+    std::thread::sleep(IDLE_TIME);
+    let percent = 100.0 * (on_cpu() - before).div_duration_f64(IDLE_TIME);
+    println!("idle/daemon: {:.1} MB resident, {percent:.3} % of a core", memory_mb(&process, "Rss"));
+
+    daemon.submit("", "echo $PPID > supervisor; gate never");
+    let supervisor = Process::new(daemon.await_pid("supervisor") as i32).expect("it runs");
+    let private = memory_mb(&supervisor, "Private_Dirty") + memory_mb(&supervisor, "Private_Clean");
+    println!("idle/supervisor: {private:.1} MB private\n");
+}
+
+fn memory_mb(process: &Process, kind: &str) -> f64 {
+    let maps = process.smaps_rollup().expect("it runs").memory_map_rollup;
+    maps.iter().map(|map| map.extension.map[kind]).sum::<u64>() as f64 / 1e6
 }
 
 /// From starting the daemon until it answers. The peer is the same daemon with one job stored.

@@ -1,34 +1,45 @@
 //! Every speed and memory figure in `docs/performance.md` and `docs/capacity.md`.
 
 mod authoring;
+mod cluster;
 mod dashboard;
+mod decisions;
 mod frontend;
 mod host;
-mod scheduling;
+mod native;
+mod peers;
 mod serving;
+mod simulation;
 #[doc(hidden)]
 #[path = "../tests/support/mod.rs"]
 pub mod support;
 
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use criterion::Criterion;
+use nix::sys::signal::{SIGTERM, kill};
+use nix::unistd::Pid;
 
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     // The Venus run comes first, because its peak memory is that of the largest child so far.
     for bench in [
-        scheduling::venus,
-        scheduling::decision,
-        scheduling::swap,
-        host::launch,
+        simulation::venus,
+        decisions::decision,
+        decisions::large,
+        decisions::swap,
+        native::compare,
+        peers::race,
+        host::submissions,
+        host::idle,
         host::restart,
         host::listing,
         dashboard::answers,
         host::sampling,
         frontend::overhead,
         frontend::throughput,
-        scheduling::scale,
+        simulation::scale,
         serving::dispatch,
         serving::simulation,
         authoring::edit,
@@ -47,6 +58,10 @@ fn with_tail(criterion: &mut Criterion, name: &str, mut once: impl FnMut() -> Du
             (0..count).map(|_| once()).inspect(|&time| times.push(time)).sum()
         });
     });
+    print_tail(name, times);
+}
+
+fn print_tail(name: &str, mut times: Vec<Duration>) {
     times.sort_unstable();
     if let Some(worst) = times.last() {
         let percentile = |percent| times[times.len() * percent / 100];
@@ -56,5 +71,34 @@ fn with_tail(criterion: &mut Criterion, name: &str, mut once: impl FnMut() -> Du
             percentile(99),
             times.len()
         );
+    }
+}
+
+/// For what Criterion does not run: whether the filter on the command line, if any, is part of its name.
+fn is_selected(name: &str) -> bool {
+    let mut filters = std::env::args().skip(1).filter(|argument| !argument.starts_with('-'));
+    filters.next().is_none_or(|filter| name.contains(&filter))
+}
+
+/// Unlike `succeeds`, it does not wait for a process that the command leaves in the background.
+#[track_caller]
+fn quietly(command: &mut Command) {
+    let status = command.stdout(Stdio::null()).status();
+    assert!(status.is_ok_and(|status| status.success()), "{command:?} failed");
+}
+
+/// A process that ends with the benchmark.
+struct Server(Child);
+
+impl Server {
+    fn start(command: &mut Command) -> Self {
+        Self(command.spawn().expect("it starts"))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = kill(Pid::from_raw(self.0.id() as i32), SIGTERM);
+        _ = self.0.wait();
     }
 }
