@@ -92,6 +92,11 @@ pub struct Ending {
 }
 
 impl Record {
+    /// For the rendezvous of its present attempt.
+    pub fn port(&self) -> Option<u16> {
+        self.progress.attempt.as_ref()?.port
+    }
+
     pub fn attempt_name(&self) -> String {
         format!("{}-{}", self.id, self.progress.attempts)
     }

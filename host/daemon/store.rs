@@ -11,11 +11,11 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Row,
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::record::{Progress, Record};
+use super::record::Record;
 use super::serving::definition::Definition;
 use super::state_dir::private_file;
 use crate::api::{Change, Drain};
-use crate::model::{JobId, Request, Time};
+use crate::model::{JobId, Time};
 use crate::node::account::Account;
 use crate::node::protocol::Program;
 use crate::sandbox::{Setting, World};
@@ -51,6 +51,8 @@ pub struct Weighing {
 pub struct Contents {
     /// By id.
     pub jobs: Vec<Record>,
+    /// The highest that was ever given out.
+    pub last_id: JobId,
     /// Of each world's, the active one first.
     pub policies: Vec<Appointment>,
     pub shadow: Option<Appointment>,
@@ -66,6 +68,7 @@ pub struct Contents {
 /// What to write in one transaction.
 #[derive(Default)]
 pub struct Changes<'a> {
+    pub new_jobs: Vec<(&'a Record, &'a Account, &'a Program)>,
     pub jobs: Vec<&'a Record>,
     pub policies: Option<Vec<Appointment>>,
     /// Oldest first.
@@ -152,6 +155,7 @@ impl Store {
             self.all("SELECT name, drain FROM drains", [], |row| Ok((row.get(0)?, json(row, 1)?)))?;
         Ok(Contents {
             jobs: self.jobs()?,
+            last_id: self.0.query_row("SELECT max(seq) FROM sqlite_sequence WHERE name = 'jobs'", [], |row| row.get(0))?,
             shadow: policies.pop_if(|last| last.is_shadow),
             policies,
             history: self.all("SELECT change FROM changes ORDER BY id", [], |row| json(row, 0))?,
@@ -215,35 +219,18 @@ impl Store {
         Ok(select.query_row([id], |row| Ok((json(row, 0)?, json(row, 1)?)))?)
     }
 
-    /// A job for each progress, or else none.
-    pub fn insert(
-        &mut self,
-        submitted: Time,
-        account: &Account,
-        request: &Request,
-        program: &Program,
-        each: &[Progress],
-    ) -> Result<Vec<JobId>> {
-        let transaction = self.0.transaction()?;
-        let insert = |progress| {
-            let id = transaction
-                .prepare_cached("INSERT INTO jobs (owner, submitted_us, request, progress) VALUES (?1, ?2, ?3, ?4)")?
-                .insert(params![account.uid, submitted.0 as i64, Json(request), Json(progress)])?;
-            transaction
-                .prepare_cached("INSERT INTO programs VALUES (?1, ?2, ?3)")?
-                .execute(params![id, Json(account), Json(program)])?;
-            Ok(JobId(id as u64))
-        };
-        let ids = each.iter().map(insert).collect::<Result<_>>()?;
-        transaction.commit()?;
-        Ok(ids)
-    }
-
     /// Returns the jobs that were forgotten.
     pub fn write(&mut self, changes: &Changes) -> Result<Vec<JobId>> {
         let transaction = self.0.transaction()?;
         let run =
             |sql: &str, values: &[&dyn ToSql]| transaction.prepare_cached(sql)?.execute(values);
+        for (Record { id, owner, submitted, request, progress }, account, program) in &changes.new_jobs {
+            run(
+                "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5, NULL)",
+                params![id, owner, submitted.0 as i64, Json(request), Json(progress)],
+            )?;
+            run("INSERT INTO programs VALUES (?1, ?2, ?3)", params![id, Json(account), Json(program)])?;
+        }
         for Record { id, progress, .. } in &changes.jobs {
             let sequence = progress.ending.map(|ending| ending.sequence as i64);
             run(

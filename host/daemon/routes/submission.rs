@@ -12,7 +12,7 @@ use super::{Answer, Failure, Shared};
 use crate::api::{Receipt, Submission};
 use crate::daemon::config::Config;
 use crate::daemon::membership::tenant_of;
-use crate::daemon::scheduler::{Batch, SubmitError};
+use crate::daemon::scheduler::{Batch, ShuttingDown, SubmitError};
 use crate::model::{DEFAULT_GRACE, Interrupt, Request, Span};
 use crate::node::protocol::{OsText, Program};
 use crate::text::one_line;
@@ -52,7 +52,9 @@ pub async fn submit(
     let (array, after, hold) = (submission.array, submission.after.clone(), submission.hold);
     let program = program(submission).map_err(Failure::invalid)?;
     let batch = Batch { account, request, program, array, after, hold };
-    match services.scheduler.call(move |scheduler| scheduler.submit(batch)).await? {
+    let (acknowledge, acknowledged) = tokio::sync::oneshot::channel();
+    services.scheduler.tell(move |scheduler| scheduler.submit(batch, acknowledge));
+    match acknowledged.await.map_err(|_| anyhow::Error::from(ShuttingDown))? {
         Ok(ids) => Ok(Json(Receipt { id: ids[0], ids })),
         Err(error @ (SubmitError::Refused(_) | SubmitError::CannotFollow(_))) => {
             Err(Failure::invalid(error))

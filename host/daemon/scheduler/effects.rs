@@ -87,7 +87,7 @@ impl Scheduler {
     }
 
     /// Whether the job had yet to be launched.
-    fn call_off_launch(&mut self, job: JobId) -> bool {
+    pub(super) fn call_off_launch(&mut self, job: JobId) -> bool {
         let queued = self
             .deeds
             .extract_if(.., |deed| matches!(deed, Deed::Launch(id) if *id == job))
@@ -111,11 +111,11 @@ impl Scheduler {
             reason,
         };
         let given_out = |port| {
-            self.jobs.values().any(|other| {
-                other.progress.attempt.as_ref().is_some_and(|attempt| attempt.port == Some(port))
-            })
+            let holder = self.ports.get(&port).and_then(|holder| self.jobs.get(holder));
+            holder.is_some_and(|holder| holder.port() == Some(port))
         };
         let (port, boot_id) = (ports::pick(given_out), self.boot_id.clone());
+        self.ports.extend(port.map(|port| (port, job.id)));
         let queued = self.jobs.get(&job.id).map(|record| record.waiting_since(run.start_s));
         queued.into_iter().for_each(|queued| self.metrics.note_start(run.start_s - queued));
         let Some(record) = self.record(job.id) else { return };

@@ -141,8 +141,7 @@ impl Scheduler {
         let visible = indices
             .unwrap_or_else(|| devices.iter().map(|device| device.uuid.clone()).collect())
             .join(",");
-        let port = record.progress.attempt.as_ref().and_then(|attempt| attempt.port);
-        let rendezvous = port.into_iter().flat_map(|port| {
+        let rendezvous = record.port().into_iter().flat_map(|port| {
             ["", "PET_"].into_iter().flat_map(move |prefix| {
                 [format!("{prefix}MASTER_ADDR=127.0.0.1"), format!("{prefix}MASTER_PORT={port}")]
             })

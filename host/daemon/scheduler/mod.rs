@@ -3,6 +3,7 @@
 //! A change is stored before it is acted on. So after a crash the database may know of a launch or
 //! a stop that did not happen, which can be made up for, but never the other way round.
 
+mod arrivals;
 mod effects;
 mod launch;
 mod lending;
@@ -23,12 +24,12 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+pub use arrivals::{Batch, SubmitError};
 pub use lending::{Asset, Offer, Offers, Pressure, Ticket};
 pub use office::Seating;
 pub use overview::{Glance, Overview};
 pub use policies::Cause;
 pub use recovery::Parts;
-pub use requests::{Batch, SubmitError};
 pub use shadowing::NO_SHADOW;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
@@ -108,6 +109,7 @@ impl Clock {
 /// What the database does not know yet.
 #[derive(Default)]
 struct Unsaved {
+    arrivals: Vec<arrivals::Arrival>,
     jobs: BTreeSet<JobId>,
     policies: bool,
     history: Vec<Change>,
@@ -136,6 +138,7 @@ pub struct Scheduler {
     store: Store,
     /// Active jobs, and ended ones until they are stored.
     jobs: BTreeMap<JobId, Record>,
+    last_id: JobId,
     unsaved: Unsaved,
     deeds: Vec<Deed>,
     /// Launches that the host could not make, with when to try again.
@@ -164,6 +167,8 @@ pub struct Scheduler {
     cores: Vec<usize>,
     /// The jobs that hold some.
     pinned: BTreeSet<JobId>,
+    /// Who was last given each rendezvous port.
+    ports: BTreeMap<u16, JobId>,
     boot_id: String,
     profiles_saved: Time,
     stopped: bool,
@@ -242,10 +247,11 @@ impl Scheduler {
         }
     }
 
-    /// What cannot be written now is kept, and tried again.
+    /// What cannot be written now is kept and tried again, except for submissions, which are refused.
     fn save(&mut self) -> Result<(), String> {
-        let Unsaved { jobs, policies, history, blobs, weights, failure } = &self.unsaved;
-        if jobs.is_empty()
+        let Unsaved { arrivals, jobs, policies, history, blobs, weights, failure } = &self.unsaved;
+        if arrivals.is_empty()
+            && jobs.is_empty()
             && !policies
             && history.is_empty()
             && blobs.is_empty()
@@ -254,7 +260,12 @@ impl Scheduler {
             return Ok(());
         }
         let records = self.engine.records();
+        let new = arrivals.iter().flat_map(|arrival| {
+            let records = arrival.ids.iter().filter_map(|id| self.jobs.get(id));
+            records.map(|record| (record, &arrival.account, &arrival.program))
+        });
         let changes = Changes {
+            new_jobs: new.collect(),
             jobs: jobs.iter().filter_map(|id| self.jobs.get(id)).collect(),
             policies: policies.then(|| self.appointments()),
             history,
@@ -270,6 +281,12 @@ impl Scheduler {
             Err(error) => {
                 let problem =
                     format!("cannot write to {}: {error}", self.state.database().display());
+                if !arrivals.is_empty() {
+                    for arrival in std::mem::take(&mut self.unsaved.arrivals) {
+                        self.turn_away(arrival, &problem);
+                    }
+                    return self.save();
+                }
                 if failure.is_none() {
                     tracing::error!("{problem}; no job starts until that works again");
                 }
@@ -279,7 +296,9 @@ impl Scheduler {
         if failure.is_some() {
             tracing::info!("the database can be written again");
         }
-        for id in std::mem::take(&mut self.unsaved).jobs {
+        let saved = std::mem::take(&mut self.unsaved);
+        saved.arrivals.into_iter().for_each(|arrival| self.accept(arrival));
+        for id in saved.jobs {
             if self.jobs.get(&id).is_some_and(|record| record.progress.ending.is_some()) {
                 self.jobs.remove(&id);
             }

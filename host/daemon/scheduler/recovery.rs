@@ -106,6 +106,8 @@ impl Scheduler {
             config,
             state,
             store,
+            last_id: contents.last_id,
+            ports: active.iter().filter_map(|record| Some((record.port()?, record.id))).collect(),
             jobs: active.into_iter().map(|record| (record.id, record)).collect(),
             unsaved: Unsaved { policies: true, ..Unsaved::default() },
             deeds: Vec::new(),

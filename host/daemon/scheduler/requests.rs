@@ -1,82 +1,20 @@
 //! What clients ask about jobs and GPUs. Whether they may has been settled before.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Context;
 use tokio::sync::oneshot;
 
 use super::{Asset, Scheduler};
-use crate::api::{self, ArrayPlace, Hold, Selection, State};
-use crate::daemon::record::{Progress, Record};
+use crate::api::{self, Selection, State};
+use crate::daemon::record::Record;
 use crate::daemon::serving::definition::Definition;
-use crate::engine::{Briefing, Policy, Refusal};
-use crate::model::{JobId, NodeId, Request};
-use crate::node::account::Account;
+use crate::engine::{Briefing, Policy};
+use crate::model::{JobId, NodeId};
 use crate::node::device::{Device, Kind};
-use crate::node::protocol::Program;
 use crate::node::sampler::GpuState;
 
-#[derive(Debug, thiserror::Error)]
-pub enum SubmitError {
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    #[error(transparent)]
-    CannotFollow(anyhow::Error),
-    #[error(
-        "the job was not accepted, because it cannot be stored ({0}); check the disk of the daemon's state directory"
-    )]
-    NotStored(anyhow::Error),
-}
-
-/// One job, or an array of them.
-pub struct Batch {
-    pub account: Account,
-    pub request: Request,
-    pub program: Program,
-    pub array: Option<u32>,
-    pub after: BTreeSet<JobId>,
-    pub hold: bool,
-}
-
 impl Scheduler {
-    /// The jobs are durable when this returns.
-    pub fn submit(&mut self, batch: Batch) -> Result<Vec<JobId>, SubmitError> {
-        let Batch { account, request, program, array, after, hold } = batch;
-        self.engine.admit(&request)?;
-        let (submitted, request) = (self.engine.now(), Arc::new(request));
-        let common = Progress {
-            awaited: self.outstanding(&after).map_err(SubmitError::CannotFollow)?,
-            after,
-            hold: hold.then(|| Hold { by: account.name.clone(), by_admin: false }),
-            ..Progress::default()
-        };
-        let is_parked = self.parking_reason(JobId(0), &common).is_some();
-        let each = (0..array.unwrap_or(1)).map(|index| Progress {
-            array: array.map(|size| ArrayPlace { index, size }),
-            absences: Vec::from_iter(is_parked.then_some((submitted, None))),
-            ..common.clone()
-        });
-        let each: Vec<Progress> = each.collect();
-        let ids = self
-            .store
-            .insert(submitted, &account, &request, &program, &each)
-            .map_err(SubmitError::NotStored)?;
-        for (&id, progress) in ids.iter().zip(each) {
-            tracing::info!(job = %id, user = account.name, gpus = request.gpus, "submitted");
-            self.jobs.insert(
-                id,
-                Record { id, owner: account.uid, submitted, request: request.clone(), progress },
-            );
-            self.metrics.note_submission();
-            self.enlist_follower(id);
-            if !is_parked {
-                self.engine.submit(id, request.clone())?;
-            }
-        }
-        Ok(ids)
-    }
-
     /// Fails if the cancellation has taken effect but a crash would undo it.
     pub fn cancel(&mut self, job: JobId) -> Result<(), String> {
         self.unpark(job);

@@ -1,0 +1,124 @@
+//! Takes in submissions. One write stores all that came together, and what the policy made of them.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+
+use super::Scheduler;
+use crate::api::{ArrayPlace, Hold};
+use crate::daemon::record::{Progress, Record};
+use crate::engine::{Pause, Refusal};
+use crate::model::{JobId, Request};
+use crate::node::account::Account;
+use crate::node::protocol::Program;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SubmitError {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(transparent)]
+    CannotFollow(anyhow::Error),
+    #[error(
+        "the job was not accepted, because it cannot be stored ({0}); check the disk of the daemon's state directory"
+    )]
+    NotStored(String),
+}
+
+/// One job, or an array of them.
+pub struct Batch {
+    pub account: Account,
+    pub request: Request,
+    pub program: Program,
+    pub array: Option<u32>,
+    pub after: BTreeSet<JobId>,
+    pub hold: bool,
+}
+
+/// Gets the jobs' ids once they are durable.
+pub type Acknowledge = oneshot::Sender<Result<Vec<JobId>, SubmitError>>;
+
+/// Jobs that are in the queue, but not yet in the database.
+pub(super) struct Arrival {
+    pub ids: Vec<JobId>,
+    pub account: Account,
+    pub program: Program,
+    acknowledge: Acknowledge,
+}
+
+impl Scheduler {
+    pub fn submit(&mut self, batch: Batch, acknowledge: Acknowledge) {
+        let Batch { account, request, program, array, after, hold } = batch;
+        let hold = hold.then(|| Hold { by: account.name.clone(), by_admin: false });
+        match self.vet(&request, &after) {
+            Ok(awaited) => {
+                let common = Progress { awaited, after, hold, ..Progress::default() };
+                let ids = self.enlist(&account, Arc::new(request), array, &common);
+                self.unsaved.arrivals.push(Arrival { ids, account, program, acknowledge });
+            }
+            Err(error) => _ = acknowledge.send(Err(error)),
+        }
+    }
+
+    /// Returns the jobs that it has yet to wait for.
+    fn vet(
+        &mut self,
+        request: &Request,
+        after: &BTreeSet<JobId>,
+    ) -> Result<BTreeSet<JobId>, SubmitError> {
+        self.engine.admit(request)?;
+        // The policy is not to stop anyone for the sake of a job that will be refused.
+        if self.unsaved.failure.is_some() {
+            self.save().map_err(SubmitError::NotStored)?;
+        }
+        self.outstanding(after).map_err(SubmitError::CannotFollow)
+    }
+
+    fn enlist(
+        &mut self,
+        account: &Account,
+        request: Arc<Request>,
+        array: Option<u32>,
+        common: &Progress,
+    ) -> Vec<JobId> {
+        let submitted = self.engine.now();
+        let is_parked = self.parking_reason(JobId(0), common).is_some();
+        let enlist_one = |index| {
+            self.last_id.0 += 1;
+            let (id, request) = (self.last_id, request.clone());
+            tracing::info!(job = %id, user = account.name, gpus = request.gpus, "submitted");
+            let progress = Progress {
+                array: array.map(|size| ArrayPlace { index, size }),
+                absences: Vec::from_iter(is_parked.then_some((submitted, None))),
+                ..common.clone()
+            };
+            let record = Record { id, owner: account.uid, submitted, request, progress };
+            if !is_parked {
+                self.engine.enqueue(id, submitted, record.request.clone(), self.status_of(&record));
+            }
+            self.jobs.insert(id, record);
+            self.enlist_follower(id);
+            id
+        };
+        (0..array.unwrap_or(1)).map(enlist_one).collect()
+    }
+
+    pub(super) fn accept(&mut self, Arrival { ids, acknowledge, .. }: Arrival) {
+        ids.iter().for_each(|_| self.metrics.note_submission());
+        _ = acknowledge.send(Ok(ids));
+    }
+
+    /// No trace of its jobs is left, whatever the policy had decided for them.
+    pub(super) fn turn_away(&mut self, Arrival { ids, acknowledge, .. }: Arrival, problem: &str) {
+        for id in ids {
+            self.jobs.remove(&id);
+            self.unsaved.jobs.remove(&id);
+            if self.call_off_launch(id) {
+                self.engine.paused(id, Pause { preempted: false, frozen: false });
+            }
+            self.engine.withdraw(id);
+        }
+        self.follow_effects();
+        _ = acknowledge.send(Err(SubmitError::NotStored(problem.into())));
+    }
+}
