@@ -57,13 +57,17 @@ pub fn python(criterion: &mut Criterion) {
         let mut cluster = None;
         for (name, cache_dir) in [("first-load", None), ("cached-load", Some(code_cache()))] {
             group.bench_function(name, |bencher| {
-                cluster.get_or_insert_with(|| Cluster::new(Some(load(Some(code_cache()))), Size::USUAL));
+                cluster.get_or_insert_with(|| {
+                    Cluster::new(Some(load(Some(code_cache()))), Size::USUAL)
+                });
                 bencher.iter(|| load(cache_dir.clone()));
             });
         }
         group.finish();
         with_tail(criterion, &format!("authoring/{language}/decision"), || {
-            cluster.get_or_insert_with(|| Cluster::new(Some(load(Some(code_cache()))), Size::USUAL)).turn()
+            cluster
+                .get_or_insert_with(|| Cluster::new(Some(load(Some(code_cache()))), Size::USUAL))
+                .turn()
         });
     }
 }

@@ -78,14 +78,19 @@ pub fn idle(_: &mut Criterion) {
     let process = Process::new(daemon.pid() as i32).expect("it runs");
     let on_cpu = || {
         let threads = process.tasks().expect("it runs").flatten();
-        Duration::from_nanos(threads.flat_map(|it| it.schedstat()).map(|it| it.sum_exec_runtime).sum())
+        Duration::from_nanos(
+            threads.flat_map(|it| it.schedstat()).map(|it| it.sum_exec_runtime).sum(),
+        )
     };
     // Threads that were needed only to start end meanwhile.
     std::thread::sleep(IDLE_TIME / 2);
     let before = on_cpu();
     std::thread::sleep(IDLE_TIME);
     let percent = 100.0 * (on_cpu() - before).div_duration_f64(IDLE_TIME);
-    println!("idle/daemon: {:.1} MB resident, {percent:.3} % of a core", memory_mb(&process, "Rss"));
+    println!(
+        "idle/daemon: {:.1} MB resident, {percent:.3} % of a core",
+        memory_mb(&process, "Rss")
+    );
 
     daemon.submit("", "echo $PPID > supervisor; gate never");
     let supervisor = Process::new(daemon.await_pid("supervisor") as i32).expect("it runs");

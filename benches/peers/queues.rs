@@ -40,9 +40,7 @@ pub fn task_spooler(installed: &Path, own: &Path) -> Submit {
         command
     });
     quietly(spooler.0().arg("-S").arg(SLOTS.to_string()));
-    Box::new(move |script| {
-        quietly(spooler.0().args(["sh", "-c", script]))
-    })
+    Box::new(move |script| quietly(spooler.0().args(["sh", "-c", script])))
 }
 
 pub fn hyperqueue(installed: &Path, own: &Path) -> Submit {

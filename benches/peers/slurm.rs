@@ -26,9 +26,8 @@ pub fn start(installed: &Path, own: &Path) -> Submit {
     };
     let munge = |file: &str| own.join("slurm").join(file).display().to_string();
     succeeds(command("mungekey").args(["--create", "--keyfile", &munge("key")]));
-    let files = ["socket", "key-file", "pid-file", "seed-file"].map(|flag| {
-        format!("--{flag}={}", munge(flag.trim_end_matches("-file")))
-    });
+    let files = ["socket", "key-file", "pid-file", "seed-file"]
+        .map(|flag| format!("--{flag}={}", munge(flag.trim_end_matches("-file"))));
     let flags: Vec<&str> = files.iter().map(String::as_str).collect();
     let munged = serve("munged", &[&["--foreground", "--force"], &flags[..]].concat());
     until("munge listens", || Path::new(&munge("socket")).exists());
@@ -53,11 +52,15 @@ fn configure(home: &Path) -> std::io::Result<()> {
     fs::write(home.join("gres.conf"), format!("Name=gpu File={at}/gpu[0-{}]\n", SLOTS - 1))?;
     let settings = [
         "ClusterName=peer\nSlurmctldHost=localhost\nSlurmUser=root\nMailProg=/bin/true".into(),
-        format!("AuthInfo=socket={at}/socket\nStateSaveLocation={at}/state\nSlurmdSpoolDir={at}/spool"),
+        format!(
+            "AuthInfo=socket={at}/socket\nStateSaveLocation={at}/state\nSlurmdSpoolDir={at}/spool"
+        ),
         format!("SlurmctldPidFile={at}/slurmctld.pid\nSlurmdPidFile={at}/slurmd.pid"),
         "ProctrackType=proctrack/linuxproc\nSelectType=select/cons_tres\nGresTypes=gpu".into(),
         format!("SelectTypeParameters=CR_Core\nSchedulerParameters={TUNING}"),
-        format!("SlurmdParameters=config_overrides\nNodeName=localhost CPUs={SLOTS} Gres=gpu:{SLOTS}"),
+        format!(
+            "SlurmdParameters=config_overrides\nNodeName=localhost CPUs={SLOTS} Gres=gpu:{SLOTS}"
+        ),
         "PartitionName=all Nodes=ALL Default=YES\n".into(),
     ];
     fs::write(home.join("slurm.conf"), settings.join("\n"))

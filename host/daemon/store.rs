@@ -155,7 +155,11 @@ impl Store {
             self.all("SELECT name, drain FROM drains", [], |row| Ok((row.get(0)?, json(row, 1)?)))?;
         Ok(Contents {
             jobs: self.jobs()?,
-            last_id: self.0.query_row("SELECT max(seq) FROM sqlite_sequence WHERE name = 'jobs'", [], |row| row.get(0))?,
+            last_id: self.0.query_row(
+                "SELECT max(seq) FROM sqlite_sequence WHERE name = 'jobs'",
+                [],
+                |row| row.get(0),
+            )?,
             shadow: policies.pop_if(|last| last.is_shadow),
             policies,
             history: self.all("SELECT change FROM changes ORDER BY id", [], |row| json(row, 0))?,
@@ -224,12 +228,17 @@ impl Store {
         let transaction = self.0.transaction()?;
         let run =
             |sql: &str, values: &[&dyn ToSql]| transaction.prepare_cached(sql)?.execute(values);
-        for (Record { id, owner, submitted, request, progress }, account, program) in &changes.new_jobs {
+        for (Record { id, owner, submitted, request, progress }, account, program) in
+            &changes.new_jobs
+        {
             run(
                 "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5, NULL)",
                 params![id, owner, submitted.0 as i64, Json(request), Json(progress)],
             )?;
-            run("INSERT INTO programs VALUES (?1, ?2, ?3)", params![id, Json(account), Json(program)])?;
+            run(
+                "INSERT INTO programs VALUES (?1, ?2, ?3)",
+                params![id, Json(account), Json(program)],
+            )?;
         }
         for Record { id, progress, .. } in &changes.jobs {
             let sequence = progress.ending.map(|ending| ending.sequence as i64);
