@@ -9,17 +9,18 @@ use hotberth::engine::Policy;
 use hotberth::sandbox::{BUNDLED, Component, Options, Probe, Sandbox};
 
 use crate::cluster::{Cluster, Size};
+use crate::support::repository;
 use crate::{is_selected, print_tail, with_tail};
 
 /// A large cluster's decisions are timed for so many turns, or this long.
 const LARGE_TURNS: (usize, Duration) = (5_000, Duration::from_secs(30));
 
-/// As the daemon does, with the wall-clock backstop, but with no cache.
+/// From its file, as the daemon does, with the wall-clock backstop, but with no cache.
 pub fn compile(name: &str) -> Component {
     let options = Options { cache_dir: None, backstop: Some(Duration::from_secs(60)) };
-    let (_, bytes) = BUNDLED.iter().find(|(bundled, _)| *bundled == name).expect("it is bundled");
+    let bytes = std::fs::read(repository(&format!("host/bundled/{name}.wasm")));
     let sandbox = Sandbox::new(&options).expect("it starts");
-    sandbox.compile((*bytes).into()).expect("it is a policy")
+    sandbox.compile(bytes.expect("it is bundled").into()).expect("it is a policy")
 }
 
 pub fn configure(component: &Component) -> Arc<dyn Policy> {

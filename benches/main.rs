@@ -74,10 +74,10 @@ fn print_tail(name: &str, mut times: Vec<Duration>) {
     }
 }
 
-/// For what Criterion does not run: whether the filter on the command line, if any, is part of its name.
+/// For what Criterion does not run: whether its name begins with the filter on the command line, if any.
 fn is_selected(name: &str) -> bool {
     let mut filters = std::env::args().skip(1).filter(|argument| !argument.starts_with('-'));
-    filters.next().is_none_or(|filter| name.contains(&filter))
+    filters.next().is_none_or(|filter| name.starts_with(&filter))
 }
 
 /// Unlike `succeeds`, it does not wait for a process that the command leaves in the background.

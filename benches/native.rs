@@ -98,10 +98,10 @@ fn natively<P: hotberth_sdk::Policy>() -> (Duration, Vec<u64>) {
         bench.pass(hotberth_sdk::Span::from_secs(1));
         running.pop_front().into_iter().for_each(|job| bench.finish(job));
         arriving.into_iter().for_each(|request| _ = bench.submit(request));
-        // As the engine does, it tells the policy what came of its plans.
+        // As the engine does, it tells the policy what came of its plans, eight times at most.
         let rounds = std::iter::repeat_with(|| bench.decide(&mut policy).started());
         let before = running.len();
-        running.extend(rounds.take_while(|started| !started.is_empty()).flatten());
+        running.extend(rounds.take(8).take_while(|started| !started.is_empty()).flatten());
         waiting = Size::USUAL.waiting - (running.len() - before);
         spent += started.elapsed() * u32::from(turn >= 2);
     }

@@ -44,14 +44,14 @@ use anyhow::Result;
 use clap::{Args, Parser};
 
 use crate::client::Client;
-use crate::model::JobId;
-use crate::node::{cuda, supervisor};
+use crate::node::{cuda, nursery};
 
 #[derive(Parser)]
 #[command(
     name = "hotberth",
     version,
     about,
+    defer = true,
     after_help = "New here? `hotberth demo` needs no set-up and no GPU."
 )]
 enum Command {
@@ -114,17 +114,13 @@ enum Command {
     /// Print a script that completes these commands in a shell
     Completions(completions::Options),
     #[command(hide = true)]
-    Supervise {
-        /// Only so that `ps` shows it
-        job: JobId,
-    },
+    Supervise,
     #[command(hide = true)]
     Emulate { port: u16, steps: String },
     #[command(hide = true)]
     Cuda { operation: cuda::Operation, library: PathBuf, pids: Vec<u32> },
 }
 
-/// How to reach the daemon.
 #[derive(Args)]
 struct Connection {
     /// The daemon's socket [default: your own daemon's, or else the machine's]
@@ -169,7 +165,7 @@ pub fn main() -> ExitCode {
         Command::FitTree(options) => fit_tree::run(&options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Completions(options) => completions::run(&options),
-        Command::Supervise { job: _ } => supervisor::run(),
+        Command::Supervise => nursery::run(),
         Command::Cuda { operation, library, pids } => cuda::run(&library, operation, &pids),
     };
     result.map_or_else(fail, |()| ExitCode::SUCCESS)

@@ -106,6 +106,7 @@ pub fn run(mut config: Config, settings: Vec<Setting>) -> Result<()> {
         config: config.clone(),
         state: state.clone(),
         monitor: monitor.clone(),
+        nursery: Default::default(),
         gpus: scheduler.devices(),
         runtime: runtime.handle().clone(),
     };

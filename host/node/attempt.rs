@@ -5,9 +5,7 @@
 //! cannot be mistaken for a job.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -19,7 +17,8 @@ use tokio::sync::mpsc;
 
 use super::cgroup::Cgroup;
 use super::monitor::Monitor;
-use super::protocol::{self, Cause, Exit, Launch, Order, Report};
+use super::nursery::Nursery;
+use super::protocol::{self, Exit, Launch, Order, Report};
 use super::socket;
 use crate::model::{JobId, Mib, Milestone, Span, StopMode};
 
@@ -110,6 +109,7 @@ pub enum News {
 #[derive(Clone)]
 pub struct Context {
     pub monitor: Monitor,
+    pub nursery: Nursery,
     pub tell: Arc<dyn Fn(JobId, News) + Send + Sync>,
     /// Host RAM promised to freezes that are under way.
     pub promised_ram: Arc<Mutex<Mib>>,
@@ -143,9 +143,7 @@ impl Attempt {
         let is_new = matches!(origin, Origin::New(_));
         let said = match self.connect(origin).await {
             Ok(stream) => self.converse(stream, wishes).await,
-            Err(error) => {
-                Some(Exit::new(Cause::Hindrance(format!("cannot start its supervisor: {error}"))))
-            }
+            Err(error) => Some(Exit::without_supervisor(&error)),
         };
         let news =
             match said.map_or_else(|| self.files.read_record(), |exit| Ok(Remains::Exited(exit))) {
@@ -172,11 +170,8 @@ impl Attempt {
         self.files.remove();
         let listener = socket::bind(&self.files.socket)?;
         let mut stream = asynchronous(socket::connect(&self.files.socket)?)?;
-        let mut command = super::own_program();
-        command.args(["supervise", &self.job.to_string()]).current_dir("/");
-        command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null());
-        let mut supervisor = tokio::process::Command::from(command).spawn()?;
-        tokio::spawn(async move { supervisor.wait().await });
+        self.context.nursery.start_supervisor(&listener).await?;
+        drop(listener);
         stream.write_all(&protocol::line(&Order::Launch(launch))?).await?;
         Ok(stream)
     }

@@ -10,6 +10,7 @@ pub mod device;
 pub mod health;
 pub mod monitor;
 pub mod network;
+pub mod nursery;
 pub mod nvml;
 pub mod ports;
 mod probe;
@@ -19,7 +20,7 @@ pub mod protocol;
 pub mod resctrl;
 pub mod sampler;
 pub mod socket;
-pub mod supervisor;
+mod supervisor;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;

@@ -3,6 +3,7 @@
 //! A supervisor outlives upgrades of the daemon, so these types may only gain optional parts.
 
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
@@ -156,6 +157,10 @@ impl Exit {
             amid_shutdown: false,
             awaited_epoch: Span::ZERO,
         }
+    }
+
+    pub fn without_supervisor(error: &io::Error) -> Self {
+        Self::new(Cause::Hindrance(format!("cannot start its supervisor: {error}")))
     }
 
     pub fn failure(reason: String) -> Self {

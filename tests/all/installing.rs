@@ -133,3 +133,18 @@ fn a_name_cannot_forge_a_line_of_the_text_log() {
     assert_contains(&log, "b\n    forged");
     assert!(!log.contains(['\x1b', '\r']), "{log:?}");
 }
+
+/// A comment on a group of flags would replace it.
+#[test]
+fn each_commands_help_begins_with_its_summary() {
+    let overview = succeeds(&mut hotberth(["--help"]));
+    let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let listed = listed.take_while(|line| !line.trim_start().starts_with("help "));
+    let commands: Vec<_> =
+        listed.filter_map(|line| line.strip_prefix("  ")?.split_once(' ')).collect();
+    assert!(commands.len() > 20, "{overview}");
+    for (name, summary) in commands.into_iter().filter(|(name, _)| !name.is_empty()) {
+        let first_words = &summary.trim_start()[..9];
+        assert!(succeeds(&mut hotberth([name, "-h"])).starts_with(first_words), "{name}");
+    }
+}

@@ -186,6 +186,27 @@ fn terminating_every_hotberth_process_is_no_shutdown_if_a_daemon_follows() {
 }
 
 #[test]
+fn the_nursery_is_replaced_if_it_is_killed_and_ends_with_the_daemon() {
+    let mut daemon = Daemon::with_virtual_gpus(2, "");
+    let script = |name| format!("cut -d' ' -f4 /proc/$PPID/stat > {name}; gate go");
+    let first = daemon.submit("", &script("first"));
+    let killed = daemon.await_pid("first");
+    kill(Pid::from_raw(killed as i32), Signal::SIGKILL).unwrap();
+    until("it has gone", || process_state(killed).is_none());
+
+    let second = daemon.submit("", &script("second"));
+    let successor = daemon.await_pid("second");
+    assert!(![killed, daemon.pid()].contains(&successor));
+    daemon.crash();
+    until("it has followed the daemon", || process_state(successor).is_none());
+    daemon.start();
+    daemon.open_gate("go");
+    for job in [first, second] {
+        assert_eq!(daemon.await_state(job, State::Completed).runs.len(), 1);
+    }
+}
+
+#[test]
 fn a_launch_that_the_host_cannot_make_waits_and_can_be_called_off() {
     let daemon = Daemon::with_virtual_gpus(2, "");
     for directory in ["attempts", "logs", "checkpoints"].map(|name| daemon.path("state").join(name))

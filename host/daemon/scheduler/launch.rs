@@ -40,7 +40,7 @@ impl Scheduler {
                 self.jobs.get(&job).into_iter().for_each(|record| self.throttle(record))
             }
             Deed::Wish(job, wish) => _ = self.lines.get(&job).map(|line| line.send(wish)),
-            Deed::Remove(files) => files.remove(),
+            Deed::Remove(files) => _ = self.runtime.spawn_blocking(move || files.remove()),
         }
     }
 

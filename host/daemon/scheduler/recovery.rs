@@ -127,6 +127,7 @@ impl Scheduler {
             lines: BTreeMap::new(),
             context: attempt::Context {
                 monitor: monitor.clone(),
+                nursery: Default::default(),
                 tell,
                 promised_ram: Arc::new(Mib(0).into()),
             },

@@ -21,6 +21,7 @@ use crate::model::{JobId, Mib, Profile, Span};
 use crate::node::attempt::{Attempt, Context, News, Origin, Wish};
 use crate::node::device::Device;
 use crate::node::monitor::Monitor;
+use crate::node::nursery::Nursery;
 use crate::node::protocol::{Cause, Exit, Launch, OsText, Program};
 use crate::node::sampler::RunStart;
 use crate::node::{ports, wall_clock};
@@ -36,6 +37,7 @@ pub struct Launcher {
     pub config: Arc<LiveConfig>,
     pub state: Arc<StateDir>,
     pub monitor: Monitor,
+    pub nursery: Nursery,
     pub gpus: Vec<Device>,
     /// The daemon's own, so that starting a process holds up no request.
     pub runtime: tokio::runtime::Handle,
@@ -95,8 +97,12 @@ impl Launcher {
         });
         let start = RunStart { at: wall_clock(), resumed: false, bytes_read_before: 0 };
         self.monitor.watch(id, gpu.into_iter().collect(), start, Profile::default());
-        let context =
-            Context { monitor: self.monitor.clone(), tell, promised_ram: Arc::new(Mib(0).into()) };
+        let context = Context {
+            monitor: self.monitor.clone(),
+            nursery: self.nursery.clone(),
+            tell,
+            promised_ram: Arc::new(Mib(0).into()),
+        };
         let attempt = Attempt { context, job: id, files, first_gpu: gpu, cgroup: None };
         self.runtime.spawn(attempt.follow(Origin::New(Box::new(launch)), wished));
 

@@ -5,7 +5,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use anyhow::{Result, bail};
-use nix::errno::Errno;
 
 use crate::node::protocol::{self, Launch, Order, Report};
 
@@ -16,15 +15,9 @@ pub struct Line {
 }
 
 impl Line {
-    /// Standard input is a listening socket, to which the daemon has already connected.
-    pub fn open() -> Result<(Self, Launch)> {
-        let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
-        let daemon = match listener.accept() {
-            Err(error) if error.raw_os_error() == Some(Errno::ENOTSOCK as i32) => {
-                bail!("only the daemon can start a supervisor")
-            }
-            accepted => accepted?.0,
-        };
+    /// Waits for the daemon that has connected to say what to launch.
+    pub fn open(listener: UnixListener) -> Result<(Self, Launch)> {
+        let (daemon, _) = listener.accept()?;
         let mut reader = BufReader::new(&daemon);
         let mut first = String::new();
         reader.read_line(&mut first)?;

@@ -15,6 +15,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -41,12 +42,10 @@ const UNKILLABLE: Duration = Duration::from_secs(30);
 const SHUTDOWN_TIME: Duration = Duration::from_secs(90);
 const ENDING_POLL: Duration = Duration::from_millis(50);
 
-pub fn run() -> Result<()> {
-    // `pkill hotberth` or a closed terminal must not take the jobs along.
-    SigSet::from_iter([Signal::SIGCHLD, Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM])
-        .thread_block()?;
-    close_inherited()?;
-    let (mut line, launch) = Line::open()?;
+/// The daemon has already connected to the listener.
+pub fn run(listener: UnixListener) -> Result<()> {
+    SigSet::from(Signal::SIGCHLD).thread_block()?;
+    let (mut line, launch) = Line::open(listener)?;
     setsid()?;
     prctl::set_name(c"hotberth-job")?;
     prctl::set_child_subreaper(true)?;
@@ -70,24 +69,20 @@ pub fn run() -> Result<()> {
     launch.cgroup.iter().for_each(|cgroup| cgroup.destroy());
     // This leaves one that holds anything.
     _ = fs::remove_dir(&launch.checkpoints);
-    if let Ok(record) = record {
-        _ = protocol::line(&exit)
-            .and_then(|line| record.write_all_at(&line, 0))
-            .and_then(|()| record.sync_data());
-    }
+    let written = record.and_then(|record| {
+        record.write_all_at(&protocol::line(&exit)?, 0)?;
+        Ok(record)
+    });
     line.send(&Report::Exited(exit));
-    Ok(())
+    // The GPUs need not wait for the disk: the record matters only if no daemon stores the report.
+    Ok(written?.sync_data()?)
 }
 
-/// Whatever the daemon's own parent left open must not reach another user's job.
-fn close_inherited() -> Result<()> {
-    let entries = fs::read_dir("/proc/self/fd")?.flatten();
-    let open: Vec<i32> =
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    open.into_iter()
-        .filter(|&descriptor| descriptor > 2)
-        .for_each(|descriptor| _ = nix::unistd::close(descriptor));
-    Ok(())
+/// Tells the daemon that there will be no supervisor, through no fault of the job's.
+pub fn decline(listener: UnixListener, error: &std::io::Error) {
+    if let Ok((mut line, _)) = Line::open(listener) {
+        line.send(&Report::Exited(Exit::without_supervisor(error)));
+    }
 }
 
 /// Its existence tells a later daemon that the job may have run.

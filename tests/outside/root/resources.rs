@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use hotberth::api::State;
+use hotberth::api::{Job, State};
 
 use super::namespace::{self, inside};
 use crate::support::{Daemon, assert_contains, fails, process_state, until};
@@ -22,7 +22,7 @@ fn a_full_disk_fails_new_requests_and_loses_nothing_acknowledged() {
     while file.write_all(&[1; 4_096]).is_ok() {}
     drop(file);
     fails(
-        &mut daemon.submission("", "true"),
+        &mut daemon.submission("--gpus 0", "echo refused >> starts"),
         "the job was not accepted, because it cannot be stored (database or disk is full",
     );
     fails(&mut daemon.cli("policy use sjf"), "No space left on device");
@@ -38,7 +38,8 @@ fn a_full_disk_fails_new_requests_and_loses_nothing_acknowledged() {
     fs::remove_file(filler).unwrap();
     daemon.await_state(queued, State::Completed);
     assert_eq!((daemon.read("starts").as_str(), daemon.job(ends).exit_code), ("ran\n", Some(7)));
-    assert_eq!(daemon.await_state(daemon.submit("", "true"), State::Completed).id.0, queued + 1);
+    daemon.await_state(daemon.submit("", "true"), State::Completed);
+    assert_eq!(daemon.client.get::<Vec<Job>>("/v1/jobs?all=true").unwrap().len(), 4);
 }
 
 #[test]
