@@ -106,7 +106,11 @@ impl Engine {
             self.report_minutes(&mut tenure);
         }
         // A policy is no fallback for itself.
-        let outgoing = self.active.replace(tenure).map(|outgoing| outgoing.policy);
+        let outgoing = self.active.replace(tenure).map(|outgoing| {
+            let policy = outgoing.policy.clone();
+            self.effects.push(Effect::Retired(outgoing.into()));
+            policy
+        });
         self.previous = outgoing
             .into_iter()
             .chain(self.previous.take())

@@ -36,7 +36,7 @@ pub use policy::{
 };
 pub use records::{HISTORY_KEPT, Records};
 pub use shadow::{Glimpse, Likeness, Proposal, Shadow};
-pub use tenure::{Briefing, Understudy};
+pub use tenure::{Briefing, Retiree, Understudy};
 pub use training::{Learnt, Lesson};
 
 use crate::model::{
@@ -86,6 +86,8 @@ pub enum Effect {
     Installed(Arc<Identity>, Option<Recipe>),
     /// While minutes are kept.
     Consulted(Arc<Consultation>),
+    /// An instance has been replaced. Drop it off the scheduling thread, since it can be large.
+    Retired(Retiree),
     /// While there is a shadow.
     Glimpse(Box<Glimpse>),
 }

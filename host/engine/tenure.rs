@@ -1,7 +1,8 @@
 //! One instance of a policy, and the conversation with it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::fmt;
+use std::sync::{Arc, Mutex};
 
 use super::archive::Tap;
 use super::{Archive, Call, Consultation, Fault, FaultKind, Instance, Policy};
@@ -114,6 +115,24 @@ impl Tenure {
         }
         self.untold.extend(rejections.into_iter().map(Event::PlanRejected));
         Ok(())
+    }
+}
+
+/// All that can be done with it is to drop it.
+#[derive(Clone)]
+pub struct Retiree {
+    _tenure: Arc<Mutex<Tenure>>,
+}
+
+impl From<Tenure> for Retiree {
+    fn from(tenure: Tenure) -> Self {
+        Self { _tenure: Arc::new(tenure.into()) }
+    }
+}
+
+impl fmt::Debug for Retiree {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Retiree")
     }
 }
 

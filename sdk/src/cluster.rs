@@ -1,6 +1,6 @@
 //! The mirror of the host's state. Only the host's events change it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     Attributes, Capabilities, GpuId, Job, JobId, Mib, NodeId, ScopeId, Span, StopMode, Time,
@@ -23,6 +23,7 @@ pub struct Cluster {
     pub(crate) tenants: BTreeMap<String, Tenant>,
     // Boxed, because the map moves its values about and a job is large.
     pub(crate) jobs: BTreeMap<JobId, Box<Job>>,
+    pub(crate) placed: BTreeSet<JobId>,
 }
 
 impl Cluster {
@@ -102,6 +103,17 @@ impl Cluster {
     /// ```
     pub fn jobs(&self) -> impl DoubleEndedIterator<Item = &Job> {
         self.jobs.values().map(AsRef::as_ref)
+    }
+
+    /// Those that are reserved, running or stopping, in arrival order. It costs no more for a long queue.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, ..]| {
+    /// assert!(round.cluster().placed_jobs().map(|job| job.id).eq([running.id]));
+    /// # });
+    /// ```
+    pub fn placed_jobs(&self) -> impl DoubleEndedIterator<Item = &Job> {
+        self.placed.iter().filter_map(|&id| self.job(id))
     }
 
     /// None if it has ended.

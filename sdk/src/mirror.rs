@@ -51,16 +51,20 @@ impl Mirror {
     pub fn add_job(&mut self, job: Box<Job>) {
         self.occupancy.book(&self.cluster.nodes, &job, job.claim(), Direction::Take);
         self.news.note(&job);
+        self.cluster.placed.extend((!job.is_waiting()).then_some(job.id));
         self.cluster.jobs.insert(job.id, job);
     }
 
     pub fn change_job(&mut self, id: JobId, status: Status) {
-        let Cluster { nodes, jobs, .. } = &mut self.cluster;
+        let Cluster { nodes, jobs, placed, .. } = &mut self.cluster;
         let Some(job) = jobs.get_mut(&id) else { return };
         self.occupancy.book(nodes, job, job.claim(), Direction::Return);
         job.status = status;
         self.occupancy.book(nodes, job, job.claim(), Direction::Take);
-        if !job.is_waiting() {
+        if job.is_waiting() {
+            placed.remove(&id);
+        } else {
+            placed.insert(id);
             self.reasons.remove(&id);
         }
         self.news.note(job);
@@ -69,6 +73,7 @@ impl Mirror {
     pub fn end_job(&mut self, id: JobId) {
         let Some(job) = self.cluster.jobs.remove(&id) else { return };
         self.occupancy.book(&self.cluster.nodes, &job, job.claim(), Direction::Return);
+        self.cluster.placed.remove(&id);
         self.reasons.remove(&id);
         self.news.note(&job);
     }

@@ -1,13 +1,16 @@
 //! What is taken: by the cluster's jobs and, during a round, by the plans proposed so far.
 
 use std::collections::BTreeMap;
+use std::iter::successors;
 
-use crate::{Action, Cluster, Job, Mib, Node, Slot};
+use crate::{Action, Cluster, Job, Mib, Node, NodeId, Slot};
 
 /// Counts are signed, so that even an invalid plan can be undone exactly.
 #[derive(Debug, Default)]
 pub(crate) struct Occupancy {
     pub nodes: Vec<NodeUse>,
+    /// A bit for each node that has a free GPU. On a busy cluster few do.
+    vacancies: Vec<u64>,
     /// The two totals are kept only while some user or tenant has a limit.
     pub is_limited: bool,
     by_user: BTreeMap<String, i64>,
@@ -40,24 +43,40 @@ impl Direction {
     }
 }
 
-impl NodeUse {
-    fn recount(&mut self, node: &Node) {
-        let unclaimed =
-            node.gpus.iter().zip(&self.claims).filter(|&(gpu, &claims)| gpu.ready && claims <= 0);
-        self.free = unclaimed.count() as u32;
-    }
-}
-
 impl Occupancy {
+    /// The nodes from `first` to `last` with so many free GPUs or more, in order. `gpus` is not 0.
+    pub fn vacant(&self, first: NodeId, last: NodeId, gpus: u32) -> impl Iterator<Item = NodeId> {
+        let in_word = move |word: usize| {
+            let rest =
+                successors(Some(self.vacancies[word]), |bits| Some(bits & bits.wrapping_sub(1)));
+            let bits = rest.take_while(|&bits| bits != 0).map(u64::trailing_zeros);
+            bits.map(move |bit| NodeId(word as u32 * 64 + bit))
+        };
+        let nodes = (first.index() / 64..last.index() / 64 + 1).flat_map(in_word);
+        nodes.filter(move |&node| {
+            first <= node && node <= last && self.nodes[node.index()].free >= gpus
+        })
+    }
+
+    fn recount(&mut self, node: &Node) {
+        let (index, used) = (node.id.index(), &mut self.nodes[node.id.index()]);
+        let unclaimed =
+            node.gpus.iter().zip(&used.claims).filter(|&(gpu, &claims)| gpu.ready && claims <= 0);
+        used.free = unclaimed.count() as u32;
+        let (word, bit) = (&mut self.vacancies[index / 64], index % 64);
+        *word = *word & !(1 << bit) | u64::from(used.free > 0) << bit;
+    }
+
     pub fn node_changed(&mut self, node: &Node) {
         if self.nodes.len() <= node.id.index() {
             self.nodes.resize_with(node.id.index() + 1, NodeUse::default);
+            self.vacancies.resize(self.nodes.len().div_ceil(64), 0);
         }
         let used = &mut self.nodes[node.id.index()];
         used.claims.resize(node.gpus.len(), 0);
         used.ready = node.gpus.iter().filter(|gpu| gpu.ready).count() as u32;
         used.least_memory = node.gpus.iter().filter_map(|gpu| gpu.memory).min();
-        used.recount(node);
+        self.recount(node);
     }
 
     pub fn book(&mut self, nodes: &[Node], job: &Job, slots: &[Slot], direction: Direction) {
@@ -73,7 +92,7 @@ impl Occupancy {
                     *claims += sign;
                 }
             }
-            used.recount(&nodes[slot.node.index()]);
+            self.recount(&nodes[slot.node.index()]);
         }
         if self.is_limited {
             self.charge_owners(job, sign);

@@ -36,7 +36,8 @@ impl Round<'_> {
 
     /// Where the jobs have been running longest, so that newer ones cannot keep moving the place.
     fn keep_room(&mut self, job: &Job) {
-        let mut holders: Vec<_> = self.cluster.jobs().filter(|it| it.holds_resources()).collect();
+        let mut holders: Vec<_> =
+            self.cluster.placed_jobs().filter(|it| it.holds_resources()).collect();
         holders.sort_by_key(|holder| holder.status.since);
         if let Some((_, allocation)) = self.place_eventually(job, holders.into_iter()) {
             self.hold(job.id, allocation);

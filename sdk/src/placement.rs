@@ -95,27 +95,52 @@ impl<'a> Placement<'a> {
         }
 
         let (gpus, cpus) = (self.job.request.gpus, self.job.request.cpus);
-        let (mut ready_gpus, mut fits_one_node, mut best) = (0, false, None::<Offer>);
-        let (mut all_cpus, mut any_node) = (0_u32, false);
-        for &node in self.scope.nodes.iter().filter(|&&node| exists(node)) {
-            let offer = self.offer(node);
-            (all_cpus, any_node) = (all_cpus.saturating_add(offer.all_cpus), true);
+        let nodes = &self.scope.nodes;
+        let (&first, &last) = nodes.first().zip(nodes.last()).ok_or(NoRoom::OutOfService)?;
+        let best = if gpus == 0 {
+            self.best_fit(nodes.iter().copied(), open)
+        } else {
+            let has_gaps = nodes.len() <= last.index() - first.index();
+            let is_open = |node| (!has_gaps || nodes.binary_search(&node).is_ok()) && open(node);
+            self.best_fit(self.occupancy.vacant(first, last, gpus), is_open)
+        };
+        if let Some(node) = best {
+            return Ok(vec![self.slot(node, gpus, cpus)]);
+        }
+
+        let (mut ready_gpus, mut all_cpus) = (0, 0_u32);
+        for offer in nodes.iter().filter(|&&node| exists(node)).map(|&node| self.offer(node)) {
+            if offer.ready_gpus >= gpus && offer.all_cpus >= cpus {
+                return Err(NoRoom::Busy);
+            }
             ready_gpus += offer.ready_gpus;
-            fits_one_node |= offer.ready_gpus >= gpus && offer.all_cpus >= cpus;
+            all_cpus = all_cpus.saturating_add(offer.all_cpus);
+        }
+        // A job that needs nothing gets here only if it has no node at all.
+        if ready_gpus < gpus || all_cpus < cpus || (gpus, cpus) == (0, 0) {
+            return Err(NoRoom::OutOfService);
+        }
+        self.spread(open).ok_or(NoRoom::Busy)
+    }
+
+    /// Of the nodes that hold the whole job, the first with the fewest free GPUs.
+    fn best_fit(
+        &self,
+        nodes: impl Iterator<Item = NodeId>,
+        open: impl Fn(NodeId) -> bool,
+    ) -> Option<NodeId> {
+        let (gpus, cpus, mut best) = (self.job.request.gpus, self.job.request.cpus, None::<Offer>);
+        for offer in nodes.map(|node| self.offer(node)) {
             let fits = offer.free_gpus >= gpus && offer.free_cpus >= cpus;
-            if fits && best.is_none_or(|best| offer.free_gpus < best.free_gpus) && open(node) {
+            if fits && best.is_none_or(|best| offer.free_gpus < best.free_gpus) && open(offer.node)
+            {
                 best = Some(offer);
                 if offer.free_gpus == gpus {
                     break;
                 }
             }
         }
-        match best {
-            Some(offer) => Ok(vec![self.slot(offer.node, gpus, cpus)]),
-            None if ready_gpus < gpus || all_cpus < cpus || !any_node => Err(NoRoom::OutOfService),
-            None if fits_one_node => Err(NoRoom::Busy),
-            None => self.spread(open).ok_or(NoRoom::Busy),
-        }
+        best.map(|offer| offer.node)
     }
 
     pub fn beside(&self, partner: &Job) -> Option<Allocation> {

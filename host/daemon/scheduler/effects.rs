@@ -82,6 +82,7 @@ impl Scheduler {
             Effect::Consulted(call) => {
                 self.journal.iter_mut().for_each(|journal| journal.add_call(call.clone()))
             }
+            Effect::Retired(retiree) => _ = self.runtime.spawn_blocking(|| drop(retiree)),
             Effect::Glimpse(glimpse) => self.feed_shadow(glimpse),
         }
     }

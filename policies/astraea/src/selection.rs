@@ -129,8 +129,10 @@ impl<'a> Selection<'a> {
             return false;
         }
         self.tries_left -= 1;
-        let movable =
-            self.cluster.jobs().filter(|other| other.is_running() && !round.has_plan_for(other.id));
+        let movable = self
+            .cluster
+            .placed_jobs()
+            .filter(|other| other.is_running() && !round.has_plan_for(other.id));
         let movable: Vec<&Job> =
             movable.filter(|other| self.cluster.stop_mode(other).is_some()).collect();
         round.without(&movable, |round| round.place(job).is_err())
@@ -230,7 +232,8 @@ impl<'a> Selection<'a> {
             return;
         };
 
-        let mut holders: Vec<&Job> = cluster.jobs().filter(|job| job.holds_resources()).collect();
+        let mut holders: Vec<&Job> =
+            cluster.placed_jobs().filter(|job| job.holds_resources()).collect();
         holders
             .sort_by_cached_key(|holder| books.lease_end(cluster, holder).unwrap_or(Time::NEVER));
         let Some((leaving, allocation)) = round.make_room(job, holders.into_iter()) else { return };

@@ -29,7 +29,7 @@ impl<'a, 'c> Deliberation<'a, 'c> {
         stops_before: &'c BTreeMap<JobId, u32>,
         cluster: &'a Cluster,
     ) -> Self {
-        let holders = cluster.jobs().filter(|job| job.is_running() || job.is_stopping());
+        let holders = cluster.placed_jobs().filter(|job| job.is_running() || job.is_stopping());
         let holders =
             holders.map(|job| (job.id, (job, Forecast::of(config, database, cluster, job))));
         Self { config, cluster, stops_before, holders: holders.collect() }

@@ -5,15 +5,18 @@
 //! are stopped. The count ignores where the GPUs are, so a preemption can be wasted.
 
 mod budget;
+mod waiting;
 
 use budget::Budget;
 use hotberth_sdk::{
-    Cluster, Description, Explanation, Job, NoRoom, Plan, Policy, Round, Settings, Span, StopMode,
-    Time,
+    Cluster, Description, Explanation, Job, JobId, NoRoom, Plan, Policy, Round, Settings, Span,
+    StopMode, Time,
 };
+use waiting::{Lane, Waiting};
 
 /// A restart loses all progress, so a job that was stopped at every tick would never end.
 const RESTARTS: u32 = 3;
+const OUTRANKED: &str = "jobs with less service come first";
 
 /// See the module's description.
 pub struct Tiresias {
@@ -22,6 +25,9 @@ pub struct Tiresias {
     starvation: Span,
     /// The next tick at which the choice could come out otherwise.
     due: Option<Time>,
+    waiting: Waiting,
+    /// The waiting jobs that may have been given another reason than [`OUTRANKED`].
+    unsettled: Vec<JobId>,
 }
 
 impl Policy for Tiresias {
@@ -42,15 +48,20 @@ impl Policy for Tiresias {
             interval: settings.within("interval", Span::from_millis(1)..=Span::from_hours(1))?,
             starvation: settings.get("starvation")?,
             due: None,
+            waiting: Waiting::default(),
+            unsettled: Vec::new(),
         })
     }
 
     fn decide(&mut self, round: &mut Round) {
         let (cluster, now) = (round.cluster(), round.now());
-        for &id in
-            round.changed_jobs().iter().filter(|&&id| cluster.job(id).is_some_and(Job::is_waiting))
-        {
-            round.note(id, "waiting for the next tick");
+        for &id in round.changed_jobs() {
+            let job = cluster.job(id).filter(|job| job.is_waiting());
+            self.waiting.put(id, job.map(|job| Lane::of(job, self.is_low(job, now))));
+            if job.is_some() {
+                round.note(id, "waiting for the next tick");
+                self.unsettled.push(id);
+            }
         }
         if self.due.take_if(|due| *due <= now).is_some() {
             self.tick(round);
@@ -78,13 +89,10 @@ impl Tiresias {
         let islands = cluster.islands(|_| true);
         let mut budget = Budget::new(cluster);
         let mut contested = vec![false; islands.len()];
-        cluster
-            .jobs()
-            .filter(|job| job.is_waiting())
-            .for_each(|job| contested[islands[job.scope.index()]] = true);
+        self.waiting.scopes().for_each(|scope| contested[islands[scope.index()]] = true);
 
-        let mut classes = [Vec::new(), Vec::new()];
-        for job in cluster.jobs().filter(|job| contested[islands[job.scope.index()]]) {
+        let mut movable = Vec::new();
+        for job in cluster.placed_jobs().filter(|job| contested[islands[job.scope.index()]]) {
             let is_spared = |mode| mode == StopMode::Restart && job.status.preemptions >= RESTARTS;
             let may_stop =
                 job.is_running() && cluster.stop_mode(job).is_some_and(|it| !is_spared(it));
@@ -93,8 +101,8 @@ impl Tiresias {
                     (self.threshold_gpu_s - service(job, now)) / f64::from(job.request.gpus);
                 self.look_again(now + Span((left_s * 1e6) as u64 + 1));
             }
-            if job.is_waiting() || (may_stop && job.is_past_minimum_run(now)) {
-                classes[usize::from(self.is_low(job, now))].push(job);
+            if may_stop && job.is_past_minimum_run(now) {
+                movable.push((self.is_low(job, now), job));
             } else if job.holds_resources() {
                 budget.charge(job);
                 if may_stop {
@@ -103,10 +111,11 @@ impl Tiresias {
             }
         }
 
-        let mut chosen = Vec::new();
-        for job in classes.concat() {
+        let (mut chosen, mut told) = (Vec::new(), Vec::new());
+        self.waiting.walk(cluster, movable, |job| {
+            told.extend(job.is_waiting().then_some(job.id));
             if round.provides_for(job.id) {
-                continue;
+                return true;
             }
             // Nobody is stopped for a job that could not start anyway.
             let obstacle = job.is_waiting().then(|| round.place(job).err()).flatten();
@@ -115,9 +124,18 @@ impl Tiresias {
             } else if budget.take(job) {
                 chosen.extend(job.is_waiting().then_some(job));
             } else if let Some(mode) = cluster.stop_mode(job).filter(|_| job.is_running()) {
-                round.propose(Plan::new("jobs with less service come first").stop(job.id, mode));
+                round.propose(Plan::new(OUTRANKED).stop(job.id, mode));
             } else {
-                round.note(job.id, "jobs with less service come first");
+                round.note(job.id, OUTRANKED);
+                return false;
+            }
+            true
+        });
+        told.sort_unstable();
+        for id in std::mem::replace(&mut self.unsettled, told) {
+            let waits = cluster.job(id).is_some_and(Job::is_waiting) && !round.provides_for(id);
+            if waits && self.unsettled.binary_search(&id).is_err() {
+                round.note(id, OUTRANKED);
             }
         }
         for job in chosen {

@@ -232,7 +232,7 @@ impl Bench {
     /// bench.round(|round| assert_eq!(round.changed_jobs(), [id]));
     /// ```
     pub fn restart(&mut self) {
-        let Cluster { now, rules, nodes, scopes, tenants, jobs } =
+        let Cluster { now, rules, nodes, scopes, tenants, jobs, .. } =
             std::mem::take(&mut self.mirror).cluster;
         self.mirror.cluster.now = now;
         self.mirror.set_rules(rules);
