@@ -26,7 +26,7 @@ fn it_swaps_recovers_compares_and_cleans_up() {
     let temporary = tempfile::tempdir().unwrap();
     let shown = succeeds(hotberth(["demo"]).env("TMPDIR", temporary.path()));
     for expected in
-        ["sjf: shortest in line", "ejected  runaway", "MEAN COMPLETION", "hotberth submit --gpus 1"]
+        ["sjf: shortest in line", "ago: it ran out of fuel", "MEAN COMPLETION", "hotberth submit --gpus 1"]
     {
         assert_contains(&shown, expected);
     }

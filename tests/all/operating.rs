@@ -50,7 +50,8 @@ fn a_failure_cancels_all_that_follow_it() {
 fn under_every_policy_a_job_on_hold_is_passed_and_returns_to_its_place() {
     let daemon = Daemon::with_virtual_gpus(1, "");
     for (policy, _) in hotberth::sandbox::BUNDLED {
-        daemon.run(&format!("policy use {policy}"));
+        let ticks = if *policy == "tiresias" { "--set interval=100ms" } else { "" };
+        daemon.run(&format!("policy use {policy} {ticks}"));
         let first = daemon.submit("", &format!("gate {policy}"));
         let [held, later] = [(); 2].map(|()| daemon.submit("", "true"));
         daemon.run(&format!("hold {held}"));

@@ -16,21 +16,13 @@ fn services_outlast_the_daemon_and_their_workers_do_not() {
             + query),
     );
     fails(&mut daemon.cli("service add services.toml"), "first run `hotberth service remove a`");
-    let workers = daemon.workers();
-    let cores = |&pid: &u32| {
-        procfs::process::Process::new(pid as i32)
-            .unwrap()
-            .status()
-            .unwrap()
-            .cpus_allowed_list
-            .unwrap()
+    let is_pinned = |&pid: &u32| {
+        let status = procfs::process::Process::new(pid as i32).and_then(|process| process.status());
+        let cores = status.ok().and_then(|status| status.cpus_allowed_list);
+        matches!(cores.as_deref(), Some([(first, last)]) if first == last)
     };
-    assert!(
-        workers
-            .iter()
-            .map(cores)
-            .any(|cores| matches!(cores[..], [(first, last)] if first == last))
-    );
+    until("a worker has a core of its own", || daemon.workers().iter().any(is_pinned));
+    let workers = daemon.workers();
 
     daemon.crash();
     until("the workers have gone", || workers.iter().all(|&pid| process_state(pid).is_none()));
