@@ -63,7 +63,8 @@ impl Daemon {
             .collect();
         let children =
             |parent: i32| all.iter().filter(move |stat| stat.ppid == parent).map(|stat| stat.pid);
-        children(self.pid() as i32).flat_map(children).map(|pid| pid as u32).collect()
+        let supervisors = children(self.pid() as i32).flat_map(children);
+        supervisors.flat_map(children).map(|pid| pid as u32).collect()
     }
 }
 
