@@ -283,7 +283,7 @@ impl Scheduler {
                     format!("cannot write to {}: {error}", self.state.database().display());
                 if !arrivals.is_empty() {
                     for arrival in std::mem::take(&mut self.unsaved.arrivals) {
-                        self.turn_away(arrival, &problem);
+                        self.turn_away(arrival, &error.to_string());
                     }
                     return self.save();
                 }
