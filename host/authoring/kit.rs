@@ -35,6 +35,8 @@ pub fn provide(project: &Path, language: Language) -> Result<()> {
         Language::Rust => {
             files.extend(gather(&RUST, "src", "rs"));
             files.push(("Cargo.toml".into(), rust_manifest()?.into()));
+            // The author's `cargo fmt` is to leave it alone.
+            files.push(("rustfmt.toml".into(), "disable_all_formatting = true\n".into()));
         }
         Language::Python => files.extend(gather(&PYTHON, "", "py")),
     }

@@ -31,6 +31,8 @@ pub struct CallState {
     pub log_lines: usize,
     pub log_bytes: usize,
     pub last_error: Option<String>,
+    /// The beginning of a line of standard output or error.
+    pub printed: Vec<u8>,
 }
 
 impl Host {
@@ -40,6 +42,24 @@ impl Host {
         within(left.is_some(), FaultKind::Imports, || {
             "it asked the host for too much in one call".into()
         })
+    }
+
+    /// A program may write one line in many pieces.
+    pub fn print(&mut self, bytes: &[u8]) -> Result<(), Fault> {
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            self.call.printed.extend(piece);
+            if piece.ends_with(b"\n") || self.call.printed.len() >= limits::LOG_LINE_CHARS {
+                self.finish_line()?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish_line(&mut self) -> Result<(), Fault> {
+        match std::mem::take(&mut self.call.printed) {
+            line if line.is_empty() => Ok(()),
+            line => self.write_log(Level::Info, &String::from_utf8_lossy(&line)),
+        }
     }
 
     pub fn write_log(&mut self, level: Level, message: &str) -> Result<(), Fault> {

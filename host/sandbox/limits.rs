@@ -73,7 +73,11 @@ impl Budget {
     pub fn for_dispatch(call: serving::Call, events: usize) -> Self {
         let (pairs, requests) = ((1 + call.devices) * (1 + call.streams), call.queued + events);
         Self {
-            fuel: 50_000_000 + 20_000 * pairs as u64 + 10_000 * requests as u64,
+            // Python takes about 25,000 only to receive an event.
+            fuel: 50_000_000
+                + 20_000 * pairs as u64
+                + 10_000 * requests as u64
+                + 50_000 * events as u64,
             import_units: 10_000,
             output_bytes: (1 << 20) + 128 * (pairs + requests),
             steps: 0,

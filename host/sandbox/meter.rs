@@ -45,6 +45,7 @@ impl Meter {
             store.set_epoch_deadline(backstop.div_duration_f64(TICK).ceil() as u64 + 1);
         }
         let result = store.set_fuel(budget.fuel).and_then(|()| enter(store));
+        _ = store.data_mut().finish_line();
         self.fuel_used = budget.fuel.saturating_sub(store.get_fuel().unwrap_or(0));
         if let Some(probe) = &store.data().probe {
             probe.note_call(self.fuel_used, budget.fuel, store.data().growth.memory_bytes);

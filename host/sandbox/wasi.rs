@@ -8,7 +8,6 @@ use wasmtime::component::{Component, Linker, Resource, ResourceType, Type, Val};
 use wasmtime::{Result, StoreContextMut};
 
 use super::imports::Host;
-use super::wit::logging::Level;
 use crate::engine::{Fault, FaultKind};
 
 /// Interfaces all of whose functions can answer with a blank.
@@ -82,7 +81,7 @@ fn answer(
                 .iter()
                 .filter_map(|byte| if let Val::U8(byte) = byte { Some(*byte) } else { None })
                 .collect();
-            store.data_mut().write_log(Level::Info, &String::from_utf8_lossy(&bytes))?;
+            store.data_mut().print(&bytes)?;
             None
         }
         _ => None,

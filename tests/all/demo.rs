@@ -25,9 +25,12 @@ fn assert_nothing_left(temporary: &Path) {
 fn it_swaps_recovers_compares_and_cleans_up() {
     let temporary = tempfile::tempdir().unwrap();
     let shown = succeeds(hotberth(["demo"]).env("TMPDIR", temporary.path()));
-    for expected in
-        ["sjf: shortest in line", "ago: it ran out of fuel", "MEAN COMPLETION", "hotberth submit --gpus 1"]
-    {
+    for expected in [
+        "sjf: shortest in line",
+        "ago: it ran out of fuel",
+        "MEAN COMPLETION",
+        "hotberth submit --gpus 1",
+    ] {
         assert_contains(&shown, expected);
     }
     assert_nothing_left(temporary.path());

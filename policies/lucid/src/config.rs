@@ -72,7 +72,7 @@ pub fn describe() -> Description {
             "Features with which the estimate may only rise",
         )
         .parameter("retrain", Span::DAY * 7, "How often the models are trained anew")
-        .parameter("starvation", Span::DAY * 14, "The wait after which room is kept for a job")
+        .parameter("starvation", Span::DAY * 28, "The wait after which room is kept for a job")
 }
 
 impl Config {

@@ -13,7 +13,7 @@ impl Policy for Sjf {
     fn describe() -> Description {
         hotberth_sdk::description!().parameter(
             "starvation",
-            Span::DAY * 14,
+            Span::DAY * 28,
             "The wait after which room is kept for a job",
         )
     }

@@ -39,7 +39,7 @@ impl Policy for Tiresias {
                 "The GPU-seconds of service after which a job is in the low class",
             )
             .parameter("interval", Span::from_secs(60), "The time between ticks")
-            .parameter("starvation", Span::DAY * 14, "The wait after which room is kept for a job")
+            .parameter("starvation", Span::DAY * 28, "The wait after which room is kept for a job")
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {

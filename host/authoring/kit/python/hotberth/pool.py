@@ -1,9 +1,12 @@
 """The mirror of the host's devices, models, streams and queues."""
 
 from collections import defaultdict
+from operator import attrgetter
 
 from wit_world.imports import serving_decisions as decisions
 from wit_world.imports.pool import Availability, Device, Group, Load, Model, Profile, ReplicaState, Request, Stream
+
+_urgency = attrgetter("deadline", "id")
 
 
 class Pool:
@@ -18,14 +21,24 @@ class Pool:
         self.loads: dict[int, Load] = {}
         # By device and model.
         self.replicas: dict[tuple[int, int], ReplicaState | None] = {}
-        # By stream, in the order in which they were queued.
+        # By stream, those that are due soonest first.
         self.queues: defaultdict[int, dict[int, Request]] = defaultdict(dict)
         self.busy: set[int] = set()
 
-    def learn(self, event: decisions.Event) -> None:
+    def learn(self, events: list[decisions.Event]) -> None:
+        grown = set()
+        for event in events:
+            # Most events are arrivals, and `match` is slow.
+            if isinstance(event, decisions.Event_Arrived):
+                self.queues[event.value.stream][event.value.id] = event.value
+                grown.add(event.value.stream)
+            else:
+                self._learn(event)
+        for stream in grown & self.queues.keys():
+            self.queues[stream] = {it.id: it for it in sorted(self.queues[stream].values(), key=_urgency)}
+
+    def _learn(self, event: decisions.Event) -> None:
         match event:
-            case decisions.Event_Arrived(request):
-                self.queues[request.stream][request.id] = request
             case decisions.Event_Finished((device_id, _)):
                 self.busy.discard(device_id)
             case decisions.Event_Busy((device_id, _)):
@@ -95,10 +108,10 @@ class Pool:
 
     def most_urgent(self, device: Device, max_rows: int) -> list[Request]:
         """A batch from the queue, of those that the device can serve, whose first request is due soonest."""
-        queues = (sorted(queue.values(), key=lambda it: (it.deadline, it.id)) for queue in self.queues.values())
-        ready = [it for it in queues if it and self.latency(self.streams[it[0].stream], device, it[0].rows)]
+        heads = sorted((next(iter(queue.values())) for queue in self.queues.values() if queue), key=_urgency)
+        first = next((it for it in heads if self.latency(self.streams[it.stream], device, it.rows)), None)
         batch, rows = [], 0
-        for request in min(ready, key=lambda it: (it[0].deadline, it[0].id), default=list[Request]()):
+        for request in self.queues[first.stream].values() if first else ():
             rows += request.rows
             if request.rows < rows > max_rows or not self.latency(self.streams[request.stream], device, rows):
                 break

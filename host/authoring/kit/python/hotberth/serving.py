@@ -73,8 +73,7 @@ _pool = Pool()
 
 def _catch_up(now: int, events: list[decisions.Event]) -> Pool:
     _pool.now = now
-    for event in events:
-        _pool.learn(event)
+    _pool.learn(events)
     return _pool
 
 
