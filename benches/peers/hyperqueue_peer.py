@@ -1,13 +1,12 @@
 """A HyperQueue server and worker. Submits each line that it reads as a job, and answers with a line."""
 
 import sys
-from pathlib import Path
 
 from hyperqueue import Job
 from hyperqueue.cluster import LocalCluster, WorkerConfig
 
 
-def main(directory: Path, slots: int) -> None:
+def main(directory: str, slots: int) -> None:
     with LocalCluster(directory, WorkerConfig(cores=slots)) as cluster:
         client = cluster.client()
         for script in sys.stdin:
@@ -18,4 +17,4 @@ def main(directory: Path, slots: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]))

@@ -66,7 +66,7 @@ pub fn race(_: &mut Criterion) {
         ("task-spooler", queues::task_spooler(&installed, own)),
         ("HyperQueue, through its API", queues::hyperqueue(&installed, own)),
         ("pueue", queues::pueue(&installed, own)),
-        ("Slurm, tuned", slurm::start(&installed, own)),
+        ("Slurm, tuned", slurm::start(own)),
     ]
     .map(|(name, submit)| (name, submit, Vec::new(), Vec::new()));
     for _ in 0..ROUNDS {

@@ -13,11 +13,11 @@ use crate::{Server, quietly};
 const TUNING: &str = "batch_sched_delay=0,sched_min_interval=0,sched_interval=1,\
                       default_queue_depth=1000,bf_interval=1";
 
-pub fn start(installed: &Path, own: &Path) -> Submit {
-    let (installed, home) = (installed.to_owned(), own.join("slurm"));
+pub fn start(own: &Path) -> Submit {
+    let home = own.join("slurm");
     configure(&home).expect("the directory is ours");
     let command = move |name: &str| {
-        let mut command = Command::new(installed.join("bin").join(name));
+        let mut command = Command::new(name);
         command.env("SLURM_CONF", home.join("slurm.conf")).current_dir(&home);
         command
     };
