@@ -11,6 +11,7 @@ pub const BUNDLED: &[(&str, &[u8])] = &[
     ("pickyman", include_bytes!("../bundled/pickyman.wasm")),
     ("drf", include_bytes!("../bundled/drf.wasm")),
     ("colocation", include_bytes!("../bundled/colocation.wasm")),
+    ("berth", include_bytes!("../bundled/berth.wasm")),
 ];
 
 /// The demo's broken policy, which is not on offer by name.

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Attributes, Capabilities, GpuId, Job, JobId, Mib, NodeId, ScopeId, Span, StopMode, Time,
+    Action, Attributes, Capabilities, GpuId, Job, JobId, Mib, NodeId, ScopeId, Span, StopMode,
+    Time, records,
 };
 
 /// Everything the host has told this instance.
@@ -137,6 +138,27 @@ impl Cluster {
                 can(Capabilities::RESTART).then_some(StopMode::Restart)
             }
         }
+    }
+
+    /// A stop in a job's [`stop_mode`](Self::stop_mode). One that reports epochs may save itself only
+    /// between them, so it gets two epochs' time to end the present one.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// let stop = round.cluster().gentle_stop(running);
+    /// assert!(matches!(stop, Some(Action::Stop(_, StopMode::Checkpoint))));
+    /// # });
+    /// ```
+    pub fn gentle_stop(&self, job: &Job) -> Option<Action> {
+        let mode = self.stop_mode(job)?;
+        let progress = records::profile(job.id).and_then(|profile| profile.progress);
+        Some(match progress.filter(|_| mode == StopMode::Checkpoint) {
+            Some(progress) => {
+                let limit = progress.epoch_time.map_or(Span::FOREVER, |time| time * 2);
+                Action::CheckpointAfterEpoch(job.id, limit)
+            }
+            None => Action::Stop(job.id, mode),
+        })
     }
 
     /// All scopes, by id.

@@ -42,6 +42,7 @@
 
 mod cluster;
 mod convert;
+pub mod cores;
 mod embargo;
 mod job;
 mod mirror;

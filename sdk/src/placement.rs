@@ -119,27 +119,43 @@ impl<'a> Placement<'a> {
     }
 
     pub fn beside(&self, partner: &Job) -> Option<Allocation> {
-        let (job, request) = (self.job, &self.job.request);
-        let [slot] = partner.claim() else { return None };
-        let node = &self.cluster.nodes[slot.node.index()];
-        let needed = Mib(job.status.footprint?.0.saturating_add(partner.status.footprint?.0));
+        let request = &self.job.request;
+        let [theirs] = partner.claim() else { return None };
+        let is_alike = request.gpus > 0 && theirs.gpus.len() == request.gpus as usize;
+        let slot = is_alike.then(|| Slot { cpus: request.cpus, ..theirs.clone() })?;
+        let is_held = |&index: &u32| !self.is_unclaimed(GpuId { node: slot.node, index });
+        (slot.gpus.iter().all(is_held) && self.admits(&slot, &[partner])).then(|| vec![slot])
+    }
+
+    /// Whether the job may have a slot whose GPUs are free, or held by just one of `partners` each.
+    pub fn admits(&self, slot: &Slot, partners: &[&Job]) -> bool {
         let has_room = |&index: &u32| {
-            self.occupancy.nodes[slot.node.index()].claims[index as usize] == 1
-                && node.gpus[index as usize].memory >= Some(needed)
-                && self.is_usable(GpuId { node: slot.node, index })
+            let gpu = GpuId { node: slot.node, index };
+            let holds = |own: &Slot| own.node == slot.node && own.gpus.contains(&index);
+            let joins = |it: &&Job| it.claim().iter().any(holds) && self.may_join(it, gpu);
+            self.is_usable(gpu)
+                && match self.occupancy.nodes[slot.node.index()].claims[index as usize] {
+                    ..=0 => true,
+                    1 => partners.iter().any(joins),
+                    _ => false,
+                }
         };
-        let is_allowed = request.share
+        slot.gpus.iter().all(has_room)
+            && self.scope.nodes.binary_search(&slot.node).is_ok()
+            && self.offer(slot.node).free_cpus >= slot.cpus
+            && !self.occupancy.over_limit(self.cluster, self.job)
+    }
+
+    fn may_join(&self, partner: &Job, gpu: GpuId) -> bool {
+        let (job, node) = (self.job, &self.cluster.nodes[gpu.node.index()]);
+        let footprints = job.status.footprint.zip(partner.status.footprint);
+        let needed = footprints.map(|(own, other)| Mib(own.0.saturating_add(other.0)));
+        job.request.share
             && partner.request.share
             && job.status.frozen_on.is_none()
-            && node.capabilities.contains(Capabilities::SHARE);
-        let fits = is_allowed
-            && request.gpus > 0
-            && slot.gpus.len() == request.gpus as usize
-            && slot.gpus.iter().all(has_room)
-            && self.scope.nodes.binary_search(&slot.node).is_ok()
-            && self.offer(slot.node).free_cpus >= request.cpus
-            && !self.occupancy.over_limit(self.cluster, job);
-        fits.then(|| vec![Slot { cpus: request.cpus, ..slot.clone() }])
+            && node.capabilities.contains(Capabilities::SHARE)
+            && needed.is_some()
+            && node.gpus[gpu.index as usize].memory >= needed
     }
 
     pub fn could_use(&self, node: NodeId) -> bool {

@@ -1,7 +1,8 @@
 //! Placement on a cluster that is not yet as it will be.
 
 use crate::occupancy::Direction;
-use crate::{Action, Allocation, Job, JobId, NoRoom, Round};
+use crate::placement::Placement;
+use crate::{Action, Allocation, Job, JobId, NoRoom, NodeId, Round};
 
 impl<'a> Round<'a> {
     /// Supposes that running jobs end in some order. Returns those that must end before a job fits,
@@ -100,6 +101,25 @@ impl<'a> Round<'a> {
         }
         self.suppose_gone(&gone, gone.len(), 0);
         Some((gone, allocation))
+    }
+
+    /// Like [`place_on`](Self::place_on), but the job may also share the GPUs of some running jobs,
+    /// of any size. None unless the host would allow that.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert_eq!(round.place_among(wide, &[running], |_| true), None, "neither has consented");
+    /// # });
+    /// ```
+    pub fn place_among(
+        &mut self,
+        job: &Job,
+        partners: &[&Job],
+        open: impl Fn(NodeId) -> bool,
+    ) -> Option<Allocation> {
+        let allocation = self.without(partners, |round| round.place_on(job, open)).ok()?;
+        let placement = Placement::new(self.cluster, self.occupancy, job);
+        allocation.iter().all(|slot| placement.admits(slot, partners)).then_some(allocation)
     }
 
     /// Looks at the cluster as if some jobs had left their allocations.

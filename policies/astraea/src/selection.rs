@@ -6,9 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use hotberth_sdk::{
-    Action, Allocation, Cluster, Job, JobId, NoRoom, Plan, Round, Span, StopMode, Time, records,
-};
+use hotberth_sdk::{Action, Allocation, Cluster, Job, JobId, NoRoom, Plan, Round, Time};
 
 use crate::books::{Account, Books};
 use crate::config::Config;
@@ -205,7 +203,7 @@ impl<'a> Selection<'a> {
         allocation: Allocation,
         reason: String,
     ) {
-        let stops = losers.iter().filter_map(|loser| stop(self.cluster, loser));
+        let stops = losers.iter().filter_map(|loser| self.cluster.gentle_stop(loser));
         let start = Action::Start(job.id, allocation, Some(self.lease_end()));
         round.propose(Plan { actions: stops.chain([start]).collect(), reason });
         self.settled.extend(losers.iter().map(|loser| loser.id).chain([job.id]));
@@ -256,19 +254,6 @@ impl<'a> Selection<'a> {
     fn lease_end(&self) -> Time {
         self.cluster.now() + self.config.lease
     }
-}
-
-/// A job that saves itself only between epochs would get nowhere if those outlasted its leases.
-fn stop(cluster: &Cluster, job: &Job) -> Option<Action> {
-    let mode = cluster.stop_mode(job)?;
-    let progress = records::profile(job.id).and_then(|profile| profile.progress);
-    Some(match progress.filter(|_| mode == StopMode::Checkpoint) {
-        Some(progress) => {
-            let limit = progress.epoch_time.map_or(Span::FOREVER, |time| time * 2);
-            Action::CheckpointAfterEpoch(job.id, limit)
-        }
-        None => Action::Stop(job.id, mode),
-    })
 }
 
 fn lacks_only_cores(round: &Round, job: &Job) -> bool {

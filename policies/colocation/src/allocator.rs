@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use hotberth_sdk::cores::{Bounds, Probe, Search, Step};
 use hotberth_sdk::{Action, Capabilities, Cluster, Job, JobId, NodeId, Round, Span, Time, records};
 
 use crate::config::Config;
 use crate::history::{History, typical};
-use crate::search::{Bounds, Probe, Search, Step};
 use crate::site::{Site, can};
 use crate::traffic::pressure;
 

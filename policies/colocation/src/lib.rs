@@ -13,7 +13,6 @@ mod network;
 mod placement;
 mod pools;
 mod residents;
-mod search;
 mod site;
 mod traffic;
 

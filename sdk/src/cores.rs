@@ -1,27 +1,65 @@
 //! The search for the fewest cores that keep a GPU busy, one core at a time.
 
+/// How busy a job's GPUs were with some number of cores.
+///
+/// ```
+/// # use hotberth_sdk::{cores::*, *}; testing::example(|round, [running, narrow, wide]| {
+/// let stint = records::load(running.id).stint;
+/// let probe = stint.map(|it| Probe { cores: it.cpus, utilization: it.gpu_utilization });
+/// # });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Probe {
+    /// At least one.
     pub cores: u32,
+    /// In percent.
     pub utilization: f64,
 }
 
+/// What follows a probe.
+///
+/// ```
+/// # use hotberth_sdk::cores::*;
+/// let (Step::Try(cores) | Step::Settle(Probe { cores, .. })) = Step::Try(3);
+/// assert_eq!(cores, 3);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
+    /// Another probe, with so many cores.
     Try(u32),
+    /// The end of the search, with its best probe.
     Settle(Probe),
 }
 
-#[derive(Clone, Copy)]
+/// How far a search goes.
+///
+/// ```
+/// # use hotberth_sdk::cores::*;
+/// let (bounds, probe) = (Bounds { tolerance: 2.0, max_probes: 1, max_cores: 16 }, Probe { cores: 4, utilization: 80.0 });
+/// assert_eq!(Search::default().record(probe, bounds), Step::Settle(probe));
+/// ```
+#[derive(Clone, Copy, Debug)]
 pub struct Bounds {
+    /// Utilisations that differ by no more points than this count as equal.
     pub tolerance: f64,
+    /// It settles after so many.
     pub max_probes: u32,
+    /// It climbs no higher.
     pub max_cores: u32,
 }
 
+/// The search for one job.
+///
+/// ```
+/// # use hotberth_sdk::cores::*;
+/// let (mut search, bounds) = (Search::default(), Bounds { tolerance: 2.0, max_probes: 8, max_cores: 16 });
+/// let mut try_with = |cores: u32| search.record(Probe { cores, utilization: f64::from(cores.min(3) * 30) }, bounds);
+/// assert_eq!([4, 3].map(&mut try_with), [Step::Try(3), Step::Try(2)]);
+/// assert!(matches!(try_with(2), Step::Settle(Probe { cores: 3, .. })));
+/// ```
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Search {
-    pub probes: u32,
+    probes: u32,
     /// The probe on which it would settle now.
     choice: Option<Probe>,
     /// Comparing with this, and not with the choice, keeps small losses from adding up.
@@ -31,6 +69,12 @@ pub struct Search {
 
 impl Search {
     /// Descends while utilisation holds. If the first descent fails, climbs while it gains.
+    ///
+    /// ```
+    /// # use hotberth_sdk::cores::*;
+    /// let bounds = Bounds { tolerance: 2.0, max_probes: 8, max_cores: 16 };
+    /// assert_eq!(Search::default().record(Probe { cores: 1, utilization: 30.0 }, bounds), Step::Try(2));
+    /// ```
     pub fn record(&mut self, probe: Probe, bounds: Bounds) -> Step {
         self.probes += 1;
         let is_better = self.choice.is_none_or(|choice| match self.is_climbing {
@@ -43,7 +87,7 @@ impl Search {
         let turns = !self.is_climbing
             && matches!((self.probes, is_better, probe.cores), (1, _, 1) | (2, false, _));
         self.is_climbing |= turns;
-        let next = if self.is_climbing { choice.cores.saturating_add(1) } else { choice.cores - 1 };
+        let next = choice.cores.saturating_add_signed(if self.is_climbing { 1 } else { -1 });
         let is_in_range = next > 0 && (!self.is_climbing || next <= bounds.max_cores);
         if (is_better || turns) && is_in_range && self.probes < bounds.max_probes {
             Step::Try(next)

@@ -1,0 +1,88 @@
+//! Finds the cores that keep each job's GPUs busy, among those that its node has to spare.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hotberth_sdk::cores::{Bounds, Probe, Search, Step};
+use hotberth_sdk::{
+    Action, Capabilities, Cluster, Job, JobId, NodeId, Plan, Round, Span, Time, records,
+};
+
+use crate::residents::Residents;
+
+const PROBE: Span = Span::from_secs(30);
+/// A job that uses less of its GPUs is taken to be still starting up.
+const IDLE_PERCENT: f64 = 1.0;
+const TOLERANCE_POINTS: f64 = 2.0;
+const MOST_PROBES: u32 = 24;
+
+#[derive(Default)]
+pub struct Tuner {
+    /// For each running job that can be tuned; none once it is.
+    searches: BTreeMap<JobId, Option<Search>>,
+    agenda: BTreeSet<(Time, JobId)>,
+}
+
+impl Tuner {
+    pub fn run(&mut self, round: &mut Round, residents: &Residents) {
+        let (cluster, now) = (round.cluster(), round.now());
+        for &id in round.changed_jobs() {
+            if cluster.job(id).and_then(|job| tunable_on(cluster, job)).is_none() {
+                self.searches.remove(&id);
+            } else {
+                self.searches.entry(id).or_insert_with(|| {
+                    self.agenda.insert((now + PROBE, id));
+                    Some(Search::default())
+                });
+            }
+        }
+        while let Some(&(due, id)) = self.agenda.first() {
+            let job =
+                cluster.job(id).filter(|_| self.searches.get(&id).is_some_and(Option::is_some));
+            if job.is_some() && due > now {
+                return round.wake_at(due);
+            }
+            self.agenda.pop_first();
+            let pause = job.and_then(|job| self.probe(round, residents, job));
+            self.agenda.extend(pause.map(|pause| (now + pause, id)));
+        }
+    }
+
+    /// Ends a probe. Returns the time until the next, if there is one.
+    fn probe(&mut self, round: &mut Round, residents: &Residents, job: &Job) -> Option<Span> {
+        let (node, held) = (tunable_on(round.cluster(), job)?, job.cpus());
+        // A partner's work would be taken for a lack of cores.
+        let is_alone = residents.partners(job.id, &job.status.allocation).is_empty();
+        let stint = records::load(job.id)
+            .stint
+            .filter(|it| it.cpus == held && it.gpu_utilization >= IDLE_PERCENT);
+        let Some(stint) = stint.filter(|_| is_alone && !round.has_plan_for(job.id)) else {
+            return Some(PROBE.max(round.now() - job.status.since));
+        };
+        let search = self.searches.get_mut(&job.id)?;
+        let max_cores = held.saturating_add(round.offer(job, node).free_cpus);
+        let bounds = Bounds { tolerance: TOLERANCE_POINTS, max_probes: MOST_PROBES, max_cores };
+        let utilization = stint.gpu_utilization;
+        let (cores, reason) =
+            match search.as_mut()?.record(Probe { cores: held, utilization }, bounds) {
+                Step::Try(cores) => {
+                    (cores, format!("a probe: its GPUs were {utilization:.0} % busy with {held}"))
+                }
+                Step::Settle(Probe { cores, utilization }) => {
+                    *search = None;
+                    (cores, format!("the fewest that keep its GPUs {utilization:.0} % busy"))
+                }
+            };
+        if cores.min(max_cores) != held {
+            round.propose(Plan::new(reason).and(Action::Resize(job.id, cores.min(max_cores))));
+        }
+        search.map(|_| PROBE)
+    }
+}
+
+fn tunable_on(cluster: &Cluster, job: &Job) -> Option<NodeId> {
+    let [slot] = &job.status.allocation[..] else { return None };
+    let node = cluster.node(slot.node);
+    let can_resize = node.cpus.is_some() && node.capabilities.contains(Capabilities::RESIZE);
+    (can_resize && job.is_running() && job.request.gpus > 0 && job.request.cpus > 0)
+        .then_some(node.id)
+}

@@ -1,0 +1,234 @@
+//! One round's choices: whose turn it is, and which kind of room each job gets.
+
+use hotberth_sdk::{Action, Job, NoRoom, Onward, Plan, Queue, Round, Slot, Span, Time};
+
+use crate::books::Books;
+use crate::rank::Rank;
+use crate::room::{BEARABLE, Claim, HARMLESS, Room};
+
+/// How many jobs that find no room a walk goes past, in each scope.
+const DEPTH: usize = 32;
+/// How many owed tenants get a turn in one round.
+const CLAIMANTS: usize = 8;
+/// How many jobs of each may find no room.
+const CLAIMS_IN_VAIN: usize = 4;
+/// A search looks at every node, so a large cluster gets fewer in a round.
+const NODES_SEARCHED: usize = 2_000;
+const MOST_SEARCHES: usize = 32;
+/// After a search in vain a job pauses for about an eighth of its wait, within these bounds.
+const PAUSES_S: (u64, u64) = (4, 512);
+/// The part of the GPUs that overdue jobs may hold on leases. Without a limit, a long backlog would
+/// turn the order into that of arrival.
+const LEASED: f64 = 0.25;
+
+pub struct Dispatch<'b> {
+    books: &'b mut Books,
+    searches_left: usize,
+    /// When a job that still waits could fare otherwise, though nothing else has happened.
+    pub next_walk: Time,
+}
+
+impl<'b> Dispatch<'b> {
+    pub fn new(books: &'b mut Books, round: &Round) -> Self {
+        let searches = NODES_SEARCHED.div_ceil(round.cluster().nodes().len().max(1));
+        Self { books, searches_left: searches.min(MOST_SEARCHES), next_walk: Time::NEVER }
+    }
+
+    /// In order of arrival. Room is kept for the first that finds none.
+    pub fn serve_urgent(&mut self, round: &mut Round, queue: &mut Queue<Time>) {
+        queue.stir();
+        queue.walk(round, |round, job| match self.serve(round, job, Claim::Urgent) {
+            Err(NoRoom::Busy) => {
+                self.keep_room(round, job, "it is urgent, so room is kept for it");
+                Onward::SkipScope
+            }
+            _ => Onward::Next,
+        });
+    }
+
+    /// In each scope, the job that has waited longest, if that is too long.
+    pub fn serve_overdue(&mut self, round: &mut Round) {
+        let Books { config, by_wait, shares, .. } = &*self.books;
+        let (cluster, now) = (round.cluster(), round.now());
+        let dues = || by_wait.iter().take(DEPTH).map(|&(since, id)| (since + config.patience, id));
+        if let Some((due, _)) = dues().find(|&(due, _)| due > now) {
+            self.next_walk = self.next_walk.min(due);
+        }
+        if self.books.leased_gpus() > LEASED * shares.gpus {
+            return;
+        }
+        let overdue =
+            dues().take_while(|&(due, _)| due <= now).filter_map(|(_, id)| cluster.job(id));
+        let mut served = Vec::new();
+        for job in overdue.collect::<Vec<_>>() {
+            if served.contains(&job.scope) || round.provides_for(job.id) {
+                continue;
+            }
+            match self.serve(round, job, Claim::Overdue) {
+                Ok(()) => served.push(job.scope),
+                Err(NoRoom::Busy) => {
+                    self.keep_room(
+                        round,
+                        job,
+                        "it has waited for too long, so room is kept for it",
+                    );
+                    served.push(job.scope);
+                }
+                Err(NoRoom::OverLimit) => keep_allowance(round, job),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// The lowest ranks of each tenant that is owed GPUs, until it no longer is.
+    pub fn serve_shares(&mut self, round: &mut Round) {
+        let cluster = round.cluster();
+        for account in self.books.shares.claimants().into_iter().take(CLAIMANTS) {
+            let first = self.books.shares[account].waiting.iter().take(DEPTH);
+            let mut in_vain = 0;
+            for id in first.map(|&(_, id)| id).collect::<Vec<_>>() {
+                if in_vain == CLAIMS_IN_VAIN || !self.books.shares[account].is_owed() {
+                    break;
+                }
+                if let Some(job) = cluster.job(id).filter(|_| !round.provides_for(id)) {
+                    in_vain += usize::from(self.serve(round, job, Claim::Share).is_err());
+                }
+            }
+        }
+    }
+
+    pub fn serve_by_rank(&mut self, round: &mut Round, queue: &mut Queue<Rank>) {
+        let mut in_vain = vec![0; round.cluster().scopes().len()];
+        queue.walk(round, |round, job| {
+            let (served, in_vain) =
+                (self.serve(round, job, Claim::Rank), &mut in_vain[job.scope.index()]);
+            *in_vain += usize::from(matches!(served, Err(NoRoom::Busy | NoRoom::Reserved)));
+            if *in_vain < DEPTH { Onward::Next } else { Onward::SkipScope }
+        });
+    }
+
+    /// Stops one job of a slow pair if there is room for it, which it then finds like any other.
+    pub fn separate(&self, round: &mut Round) {
+        let (cluster, books) = (round.cluster(), &*self.books);
+        // The room that a stopping job is moving to still looks free.
+        if !books.stopping.is_empty() {
+            return;
+        }
+        let should_move = |job: &&Job| {
+            books.residents.get(job.id).is_some_and(|it| it.is_worth_moving(cluster.now()))
+                && !round.has_plan_for(job.id)
+                && round.place(job).is_ok()
+                && books.leaves_headroom(round, job)
+                && !books.residents.partners(job.id, &job.status.allocation).is_empty()
+        };
+        let mut slowed = books.slowed.iter().take(4 * DEPTH).filter_map(|&id| cluster.job(id));
+        if let Some(stop) = slowed.find(should_move).and_then(|job| cluster.gentle_stop(job)) {
+            round.propose(Plan::new("it and its partner slow each other down").and(stop));
+        }
+    }
+
+    /// Starts a job, or says why it waits.
+    fn serve(&mut self, round: &mut Round, job: &Job, claim: Claim) -> Result<(), NoRoom> {
+        match self.find_room(round, job, claim) {
+            Ok(room) => self.start(round, job, claim, room),
+            Err(NoRoom::Reserved) => {
+                round.note(
+                    job.id,
+                    "it has run before, and the last free GPUs are kept for new jobs",
+                );
+                return Err(NoRoom::Reserved);
+            }
+            Err(no_room) => {
+                round.note(job.id, no_room.reason());
+                return Err(no_room);
+            }
+        }
+        Ok(())
+    }
+
+    fn find_room<'a>(
+        &mut self,
+        round: &mut Round<'a>,
+        job: &Job,
+        claim: Claim,
+    ) -> Result<Room<'a>, NoRoom> {
+        let has_run = job.status.preemptions > 0;
+        let may_share = self.books.config.packing && job.request.share && has_run;
+        let is_tight = |books: &Books, round: &Round| !books.leaves_headroom(round, job);
+        let vacant = self.books.vacant(round, job).and_then(|room| {
+            let must_leave_it = has_run && claim == Claim::Rank && is_tight(self.books, round);
+            if must_leave_it { Err(NoRoom::Reserved) } else { Ok(room) }
+        });
+        let wants_search = match vacant {
+            Ok(_) => may_share && (self.books.has_rivals(job) || is_tight(self.books, round)),
+            Err(NoRoom::Busy) => may_share || self.books.residents.any_may_stop(),
+            Err(no_room) => may_share && no_room == NoRoom::Reserved,
+        };
+        if !wants_search || !self.may_search(round.now(), job) {
+            return vacant;
+        }
+        let books = &*self.books;
+        let shared = |round: &mut Round<'a>, slowest| {
+            may_share.then(|| books.shared(round, job, slowest))?
+        };
+        match vacant {
+            Ok(room) => Ok(shared(round, HARMLESS).unwrap_or(room)),
+            Err(NoRoom::Busy) => shared(round, BEARABLE)
+                .or_else(|| (claim != Claim::Urgent).then(|| books.compacted(round, job))?)
+                .or_else(|| books.cleared(round, job, claim))
+                .ok_or(NoRoom::Busy),
+            Err(no_room) => shared(round, BEARABLE).ok_or(no_room),
+        }
+    }
+
+    /// Searches are what takes time, so each round has only a few, and a job pauses between its own.
+    fn may_search(&mut self, now: Time, job: &Job) -> bool {
+        let Some(waiter) = self.books.waiting.get_mut(&job.id) else { return false };
+        let may_search = waiter.next_search <= now && self.searches_left > 0;
+        if may_search {
+            self.searches_left -= 1;
+            // Powers of two let the pauses of many jobs end together.
+            let pause_s = ((now - job.status.since).as_secs_f64() / 8.0) as u64;
+            let pause = Span::from_secs(pause_s.clamp(PAUSES_S.0, PAUSES_S.1).next_power_of_two());
+            waiter.next_search = (now + Span(1)).next_tick(pause);
+        }
+        let soonest = (now + Span(1)).next_tick(Span::from_secs(1));
+        self.next_walk = self.next_walk.min(waiter.next_search.max(soonest));
+        may_search
+    }
+
+    fn start(&mut self, round: &mut Round, job: &Job, claim: Claim, room: Room) {
+        let why = match claim {
+            Claim::Urgent => "is urgent",
+            Claim::Overdue => "has waited for too long",
+            Claim::Share => "has a tenant that is owed GPUs",
+            Claim::Rank => "should be done for the least GPU time",
+        };
+        let mut plan = Plan::new(match room.partners[..] {
+            [] => format!("job {} {why}", job.id),
+            [partner] => format!("GPUs are short, so it shares with job {partner}"),
+            ref several => format!("GPUs are short, so it shares with {} jobs", several.len()),
+        });
+        for victim in room.victims {
+            plan.actions.extend(round.cluster().gentle_stop(victim));
+            self.books.shares.plan(victim, -f64::from(victim.request.gpus));
+        }
+        self.books.shares.plan(job, f64::from(job.request.gpus));
+        let lease = (claim == Claim::Overdue).then(|| round.now() + self.books.config.lease);
+        round.propose(plan.and(Action::Start(job.id, room.allocation, lease)));
+    }
+
+    fn keep_room(&mut self, round: &mut Round, job: &Job, reason: &'static str) {
+        if let Some(allocation) = self.books.eventual(round, job) {
+            round.hold(job.id, allocation);
+            round.note(job.id, reason);
+        }
+    }
+}
+
+/// Holding no GPU still counts against its owner's limit, which later jobs then cannot use up.
+fn keep_allowance(round: &mut Round, job: &Job) {
+    if let Some(&node) = round.cluster().scope(job).nodes.first() {
+        round.hold(job.id, vec![Slot { node, gpus: Vec::new(), cpus: 0 }]);
+    }
+}

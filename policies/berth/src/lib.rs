@@ -1,0 +1,120 @@
+//! Berth: runs what should be done for the least GPU time, within each tenant's fair share.
+//!
+//! Past [`durations`] give each job a [`rank`]. The [`dispatch`] takes urgent jobs, then overdue ones,
+//! then those of tenants short of their [`shares`], and then the rest by rank. A job finds [`room`] on
+//! free GPUs, beside jobs with which it makes good [`pairs`], or in place of jobs that give way; the
+//! [`market`] says on which nodes. Running jobs get the [`cores`] that they need.
+
+mod books;
+mod config;
+mod cores;
+mod dispatch;
+mod durations;
+mod market;
+mod pairs;
+mod rank;
+mod residents;
+mod room;
+mod shares;
+
+use books::Books;
+use config::Config;
+use cores::Tuner;
+use dispatch::Dispatch;
+use hotberth_sdk::{Cluster, Description, Explanation, Job, Policy, Queue, Round, Settings, Time};
+use rank::Rank;
+
+/// See the module's description.
+pub struct Berth {
+    books: Books,
+    urgent: Queue<Time>,
+    ranked: Queue<Rank>,
+    tuner: Tuner,
+    next_walk: Time,
+}
+
+impl Policy for Berth {
+    fn describe() -> Description {
+        Config::declare(hotberth_sdk::description!())
+    }
+
+    fn new(settings: &Settings) -> Result<Self, String> {
+        Ok(Self {
+            books: Books::new(Config::read(settings)?),
+            urgent: Queue::default(),
+            ranked: Queue::default(),
+            tuner: Tuner::default(),
+            next_walk: Time::NEVER,
+        })
+    }
+
+    fn decide(&mut self, round: &mut Round) {
+        let Self { books, urgent, ranked, tuner, next_walk } = self;
+        books.update(round);
+        urgent.update_some(round, |job| job.request.urgent.then_some(job.submitted));
+        ranked.update_some(round, |job| {
+            Some(books.waiting.get(&job.id).filter(|_| !job.request.urgent)?.rank)
+        });
+        if round.now() >= *next_walk || books.waiting.is_empty() {
+            ranked.stir();
+            *next_walk = Time::NEVER;
+        }
+
+        let is_fair = books.config.fairness && round.cluster().tenants().nth(1).is_some();
+        let mut dispatch = Dispatch::new(books, round);
+        dispatch.serve_urgent(round, urgent);
+        dispatch.serve_overdue(round);
+        if is_fair {
+            dispatch.serve_shares(round);
+        }
+        dispatch.serve_by_rank(round, ranked);
+        dispatch.separate(round);
+        *next_walk = dispatch.next_walk.min(*next_walk);
+        if *next_walk != Time::NEVER {
+            round.wake_at(*next_walk);
+        }
+        if books.config.cores {
+            tuner.run(round, &books.residents);
+        }
+    }
+
+    fn explain(&self, cluster: &Cluster, job: &Job) -> Option<Explanation> {
+        let Books { config, ranker, shares, residents, .. } = &self.books;
+        let (account, stop) =
+            (&shares[shares.id(job)?], residents.get(job.id).and_then(|it| it.stop));
+        let until_overdue = job.status.since + config.patience - cluster.now();
+        let summary = match job.is_waiting() {
+            true if job.request.urgent => "urgent jobs go first, in order of arrival",
+            true if until_overdue.0 == 0 => {
+                "it is overdue, and of such jobs the one that has waited longest goes first"
+            }
+            true if config.fairness && account.is_owed() => {
+                "its tenant is owed GPUs, so its jobs go first, lowest rank first"
+            }
+            true => "the lowest rank goes first",
+            false if stop.is_some() => {
+                "it may have to give way to a job of much lower rank, or with a stronger claim"
+            }
+            false => "it keeps what it has until it ends",
+        };
+        let ahead = self
+            .urgent
+            .explain(cluster, job, summary)
+            .or_else(|| self.ranked.explain(cluster, job, summary));
+        let explanation = ahead
+            .unwrap_or_else(|| Explanation::new(summary))
+            .term("rank, in GPU-seconds", ranker.rank(cluster, job).gpu_seconds())
+            .term("seconds of running to see it end", ranker.seconds(cluster, job))
+            .term("seconds that a stop would waste", stop.map(|stop| stop.wasted_s))
+            .term(
+                "seconds until it is overdue",
+                job.is_waiting().then(|| until_overdue.as_secs_f64()),
+            )
+            .term("tenant's GPUs", account.held)
+            .term("tenant's quota in GPUs", account.quota)
+            .term("tenant's ratio of received to deserved", account.ratio);
+        Some(explanation)
+    }
+}
+
+hotberth_sdk::export_policy!(Berth);

@@ -1,0 +1,61 @@
+//! The one number by which jobs are compared.
+
+use hotberth_sdk::{Cluster, Job, StopMode};
+
+use crate::durations::Durations;
+
+/// The GPU-seconds that it should take to see a job end. The lowest goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank(u64);
+
+impl Rank {
+    pub fn new(width: f64, seconds: f64) -> Self {
+        Self((width * seconds).ceil().max(1.0) as u64)
+    }
+
+    pub fn gpu_seconds(self) -> f64 {
+        self.0 as f64
+    }
+}
+
+#[derive(Default)]
+pub struct Ranker {
+    pub durations: Durations,
+    /// Zero where cores are no constraint.
+    gpus_per_core: f64,
+}
+
+impl Ranker {
+    pub fn survey(&mut self, cluster: &Cluster) {
+        let counted = || cluster.nodes().iter().filter(|node| node.cpus.is_some());
+        let gpus: usize = counted().map(|node| node.gpus.len()).sum();
+        let cores: f64 = counted().filter_map(|node| node.cpus).map(f64::from).sum();
+        self.gpus_per_core = if cores > 0.0 { gpus.max(1) as f64 / cores } else { 0.0 };
+    }
+
+    pub fn rank(&self, cluster: &Cluster, job: &Job) -> Rank {
+        Rank::new(self.width(job), self.seconds(cluster, job))
+    }
+
+    /// Its GPUs, or its cores if those are the larger part of the cluster, counted in GPUs.
+    pub fn width(&self, job: &Job) -> f64 {
+        f64::from(job.request.gpus).max(f64::from(job.request.cpus) * self.gpus_per_core)
+    }
+
+    /// Its owner's estimate is believed until the job has outrun it.
+    pub fn seconds(&self, cluster: &Cluster, job: &Job) -> f64 {
+        let (request, now) = (&job.request, cluster.now());
+        let keeps_progress = request.interrupt.is_some_and(|mode| mode != StopMode::Restart);
+        let attempt = job.ran_for(now) - job.status.ran_for;
+        let age = if keeps_progress { job.ran_for(now) } else { attempt };
+        let seconds = match request.estimate.filter(|&estimate| estimate > age) {
+            Some(estimate) => (estimate - age).as_secs_f64(),
+            None if keeps_progress => {
+                self.durations.outlook(request).seconds_per_ending(age.as_secs_f64())
+            }
+            None => self.durations.outlook(request).seconds_left(age.as_secs_f64()),
+        };
+        let limit = request.time_limit.filter(|&limit| limit > attempt);
+        limit.map_or(seconds, |limit| seconds.min((limit - attempt).as_secs_f64()))
+    }
+}
