@@ -27,7 +27,8 @@ pub struct Books {
     pub waiting: BTreeMap<JobId, Waiter>,
     /// By the start of the present wait.
     pub by_wait: BTreeSet<(Time, JobId)>,
-    by_scope: BTreeSet<(ScopeId, JobId)>,
+    /// How many wait in each scope.
+    by_scope: Vec<usize>,
     pub stopping: BTreeSet<JobId>,
     /// The jobs of pairs that slow each other down.
     pub slowed: BTreeSet<JobId>,
@@ -53,7 +54,7 @@ impl Books {
             residents: Residents::default(),
             waiting: BTreeMap::new(),
             by_wait: BTreeSet::new(),
-            by_scope: BTreeSet::new(),
+            by_scope: Vec::new(),
             stopping: BTreeSet::new(),
             slowed: BTreeSet::new(),
             leases: BTreeMap::new(),
@@ -64,6 +65,7 @@ impl Books {
         let (cluster, now) = (round.cluster(), round.now());
         if round.layout_changed() {
             self.ranker.survey(cluster);
+            self.by_scope.resize(cluster.scopes().len(), 0);
         }
         self.ranker.durations.catch_up();
         self.shares.begin(round);
@@ -79,10 +81,9 @@ impl Books {
         self.shares.refresh(&self.config, now);
     }
 
-    /// Whether any other job of its scope waits.
+    /// Whether a waiting job is not the only one of its scope.
     pub fn has_rivals(&self, job: &Job) -> bool {
-        let scope = (job.scope, JobId(0))..=(job.scope, JobId(u64::MAX));
-        self.by_scope.range(scope).any(|&(_, other)| other != job.id)
+        self.by_scope[job.scope.index()] > 1
     }
 
     pub fn leased_gpus(&self) -> f64 {
@@ -97,7 +98,7 @@ impl Books {
         self.leases.remove(&id);
         if let Some(Waiter { since, scope, .. }) = self.waiting.remove(&id) {
             self.by_wait.remove(&(since, id));
-            self.by_scope.remove(&(scope, id));
+            self.by_scope[scope.index()] -= 1;
         }
     }
 
@@ -109,7 +110,7 @@ impl Books {
                 self.shares.wait(job, rank);
                 self.waiting.insert(id, Waiter { rank, next_search: since, since, scope });
                 self.by_wait.insert((since, id));
-                self.by_scope.insert((scope, id));
+                self.by_scope[scope.index()] += 1;
             }
             Phase::Stopping => _ = self.stopping.insert(id),
             Phase::Reserved | Phase::Running => {

@@ -1,10 +1,12 @@
 //! One round's choices: whose turn it is, and which kind of room each job gets.
 
-use hotberth_sdk::{Action, Job, NoRoom, Onward, Plan, Queue, Round, Slot, Span, Time};
+use hotberth_sdk::{
+    Action, Job, Mib, NoRoom, Onward, Plan, Queue, Round, ScopeId, Slot, Span, Time,
+};
 
 use crate::books::Books;
 use crate::rank::Rank;
-use crate::room::{BEARABLE, Claim, HARMLESS, Room};
+use crate::room::{BEARABLE, Claim, HARMLESS, Holders, Room};
 
 /// How many jobs that find no room a walk goes past, in each scope.
 const DEPTH: usize = 32;
@@ -21,9 +23,16 @@ const PAUSES_S: (u64, u64) = (4, 512);
 /// turn the order into that of arrival.
 const LEASED: f64 = 0.25;
 
+const HEADROOM: &str = "it has run before, and the last free GPUs are kept for new jobs";
+
+/// All that free GPUs must suit: a job's scope, GPUs, cores and GPU memory.
+type Shape = (ScopeId, u32, u32, Option<Mib>);
+
 pub struct Dispatch<'b> {
     books: &'b mut Books,
     searches_left: usize,
+    /// Jobs that found no free GPUs, since when none have been freed.
+    unplaced: Vec<Shape>,
     /// When a job that still waits could fare otherwise, though nothing else has happened.
     pub next_walk: Time,
 }
@@ -31,7 +40,12 @@ pub struct Dispatch<'b> {
 impl<'b> Dispatch<'b> {
     pub fn new(books: &'b mut Books, round: &Round) -> Self {
         let searches = NODES_SEARCHED.div_ceil(round.cluster().nodes().len().max(1));
-        Self { books, searches_left: searches.min(MOST_SEARCHES), next_walk: Time::NEVER }
+        Self {
+            books,
+            searches_left: searches.min(MOST_SEARCHES),
+            unplaced: Vec::new(),
+            next_walk: Time::NEVER,
+        }
     }
 
     /// In order of arrival. Room is kept for the first that finds none.
@@ -129,20 +143,13 @@ impl<'b> Dispatch<'b> {
 
     /// Starts a job, or says why it waits.
     fn serve(&mut self, round: &mut Round, job: &Job, claim: Claim) -> Result<(), NoRoom> {
-        match self.find_room(round, job, claim) {
-            Ok(room) => self.start(round, job, claim, room),
-            Err(NoRoom::Reserved) => {
-                round.note(
-                    job.id,
-                    "it has run before, and the last free GPUs are kept for new jobs",
-                );
-                return Err(NoRoom::Reserved);
-            }
-            Err(no_room) => {
-                round.note(job.id, no_room.reason());
-                return Err(no_room);
-            }
-        }
+        let room = self.find_room(round, job, claim).inspect_err(|&no_room| {
+            round.note(
+                job.id,
+                if no_room == NoRoom::Reserved { HEADROOM } else { no_room.reason() },
+            );
+        })?;
+        self.start(round, job, claim, room);
         Ok(())
     }
 
@@ -154,13 +161,11 @@ impl<'b> Dispatch<'b> {
     ) -> Result<Room<'a>, NoRoom> {
         let has_run = job.status.preemptions > 0;
         let may_share = self.books.config.packing && job.request.share && has_run;
-        let is_tight = |books: &Books, round: &Round| !books.leaves_headroom(round, job);
-        let vacant = self.books.vacant(round, job).and_then(|room| {
-            let must_leave_it = has_run && claim == Claim::Rank && is_tight(self.books, round);
-            if must_leave_it { Err(NoRoom::Reserved) } else { Ok(room) }
-        });
+        let vacant = self.vacant(round, job);
+        let is_tight = vacant.is_ok() && has_run && !self.books.leaves_headroom(round, job);
+        let vacant = if is_tight && claim == Claim::Rank { Err(NoRoom::Reserved) } else { vacant };
         let wants_search = match vacant {
-            Ok(_) => may_share && (self.books.has_rivals(job) || is_tight(self.books, round)),
+            Ok(_) => may_share && (is_tight || self.books.has_rivals(job)),
             Err(NoRoom::Busy) => may_share || self.books.residents.any_may_stop(),
             Err(no_room) => may_share && no_room == NoRoom::Reserved,
         };
@@ -179,6 +184,18 @@ impl<'b> Dispatch<'b> {
                 .ok_or(NoRoom::Busy),
             Err(no_room) => shared(round, BEARABLE).ok_or(no_room),
         }
+    }
+
+    /// A queue has many jobs of few shapes, and each try looks at every node.
+    fn vacant<'a>(&mut self, round: &mut Round<'a>, job: &Job) -> Result<Room<'a>, NoRoom> {
+        let shape = (job.scope, job.request.gpus, job.request.cpus, job.request.gpu_memory);
+        let is_ordinary = job.status.frozen_on.is_none() && !round.is_over_limit(job);
+        if is_ordinary && self.unplaced.contains(&shape) {
+            return Err(NoRoom::Busy);
+        }
+        self.books.vacant(round, job).inspect_err(|&no_room| {
+            self.unplaced.extend((is_ordinary && no_room == NoRoom::Busy).then_some(shape));
+        })
     }
 
     /// Searches are what takes time, so each round has only a few, and a job pauses between its own.
@@ -201,15 +218,23 @@ impl<'b> Dispatch<'b> {
         let why = match claim {
             Claim::Urgent => "is urgent",
             Claim::Overdue => "has waited for too long",
-            Claim::Share => "has a tenant that is owed GPUs",
-            Claim::Rank => "should be done for the least GPU time",
+            Claim::Share => "is of a tenant that is owed GPUs",
+            Claim::Rank => "has the lowest rank of those that fit",
         };
-        let mut plan = Plan::new(match room.partners[..] {
-            [] => format!("job {} {why}", job.id),
-            [partner] => format!("GPUs are short, so it shares with job {partner}"),
-            ref several => format!("GPUs are short, so it shares with {} jobs", several.len()),
-        });
-        for victim in room.victims {
+        let (reason, leaving) = match room.holders {
+            Holders::Nobody => (format!("job {} {why}", job.id), Vec::new()),
+            Holders::Victims(victims) => (format!("job {} {why}", job.id), victims),
+            Holders::Movers(movers) => {
+                (format!("narrow jobs move into gaps, for job {}", job.id), movers)
+            }
+            Holders::Partners(partners) => {
+                let ids: Vec<String> = partners.iter().map(|id| format!("job {id}")).collect();
+                (format!("GPUs are short, so it shares with {}", ids.join(" and ")), Vec::new())
+            }
+        };
+        let mut plan = Plan::new(reason);
+        for victim in leaving {
+            self.unplaced.clear();
             plan.actions.extend(round.cluster().gentle_stop(victim));
             self.books.shares.plan(victim, -f64::from(victim.request.gpus));
         }

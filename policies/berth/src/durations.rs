@@ -11,8 +11,9 @@ use hotberth_sdk::{Outcome, Request, Span, records};
 /// The first stage ends after 16 s, and the last after 97 days.
 const FIRST_STAGE_S: f64 = 16.0;
 const STAGES: usize = 20;
-/// The chance of ending in a stage, before any job has been seen.
-const FIRST_GUESS: f64 = 0.2;
+/// Before any job has been seen: the chance of ending in a stage up to 9 hours, and in a later one.
+const FIRST_GUESS: (f64, f64) = (0.2, 0.6);
+const EARLY_STAGES: usize = 12;
 /// A wider kind weighs as much as this many jobs of a narrower one.
 const PRIOR_JOBS: f64 = 4.0;
 /// For each width of kind, what is left of a job's weight when another is counted.
@@ -74,7 +75,8 @@ impl Durations {
     }
 
     pub fn outlook(&self, request: &Request) -> Outlook {
-        let mut chances = [FIRST_GUESS; STAGES];
+        let mut chances = [FIRST_GUESS.1; STAGES];
+        chances[..EARLY_STAGES].fill(FIRST_GUESS.0);
         for tally in kinds(request).iter().filter_map(|kind| self.kinds.get(kind)) {
             for (stage, chance) in chances.iter_mut().enumerate() {
                 *chance = (f64::from(tally.ended[stage]) + PRIOR_JOBS * *chance)
@@ -138,4 +140,65 @@ fn first_recalled() -> u64 {
         first += JOBS_RECALLED;
     }
     first
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn request(user: &str, name: &str) -> Request {
+        Request { user: user.into(), name: name.into(), gpus: 1, ..Request::default() }
+    }
+
+    fn after(jobs: impl IntoIterator<Item = (Request, u64)>) -> Durations {
+        let mut durations = Durations::default();
+        for (sequence, (request, seconds)) in (0..).zip(jobs) {
+            durations.count(&request, Span::from_secs(seconds), sequence);
+        }
+        durations
+    }
+
+    #[test]
+    fn a_job_is_judged_by_those_most_like_it() {
+        let kinds = [("ann", "test-1", 100), ("ann", "train-1", 50_000), ("bob", "train-1", 3_000)];
+        let jobs = kinds.iter().cycle().take(150);
+        let durations = after(jobs.map(|&(user, name, seconds)| (request(user, name), seconds)));
+        let left = |user, name| durations.outlook(&request(user, name)).seconds_per_ending(0.0);
+        assert!((64.0..128.0).contains(&left("ann", "test-22")));
+        assert!(left("ann", "train-22") > 10.0 * left("ann", "test-22"));
+        assert!((2_048.0..4_096.0).contains(&left("bob", "new")));
+    }
+
+    #[test]
+    fn a_job_that_outlives_the_quick_failures_loses_their_benefit() {
+        let jobs = [20, 100_000].into_iter().cycle().take(200);
+        let outlook =
+            after(jobs.map(|seconds| (request("ann", ""), seconds))).outlook(&request("ann", ""));
+        assert!(outlook.seconds_per_ending(0.0) < 100.0);
+        assert!(outlook.seconds_per_ending(60.0) > 50_000.0);
+        assert!((40_000.0..60_000.0).contains(&outlook.seconds_left(0.0)));
+    }
+
+    #[test]
+    fn every_age_has_an_outlook_whatever_was_seen() {
+        for seconds in [0, 1_000, u64::MAX] {
+            let durations = after((0..5_000).map(|_| (request("", ""), seconds)));
+            let outlook = durations.outlook(&request("", ""));
+            for age_s in [0.0, 16.0, 1e3, 1e7, 1e13] {
+                let (index, mean) =
+                    (outlook.seconds_per_ending(age_s), outlook.seconds_left(age_s));
+                assert!(index > 0.0 && index <= mean && mean.is_finite(), "{seconds}, {age_s}");
+            }
+        }
+    }
+
+    #[test]
+    fn endless_new_names_push_out_only_the_oldest() {
+        let letters = |n: u64| format!("{n:b}").replace('0', "a").replace('1', "b");
+        let durations = after((0..20_000).map(|n| (request("ann", &letters(n)), 100)));
+        let is_known =
+            |n| kinds(&request("ann", &letters(n))).map(|it| durations.kinds.contains_key(&it));
+        assert!(durations.kinds.len() <= KINDS_KEPT);
+        assert_eq!([0, 19_999].map(is_known), [[true, true, true, false], [true; 4]]);
+    }
 }

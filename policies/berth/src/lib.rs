@@ -16,6 +16,8 @@ mod rank;
 mod residents;
 mod room;
 mod shares;
+#[cfg(test)]
+mod tests;
 
 use books::Books;
 use config::Config;

@@ -60,12 +60,20 @@ impl<P: Fn(&Resident) -> Option<f64>> Market<'_, P> {
         let holds_all = |offer: &&Offer| offer.ready_gpus >= gpus && offer.all_cpus >= cpus;
         let mut large_enough = offers.iter().filter(holds_all).peekable();
         if large_enough.peek().is_some() {
-            let quotes = large_enough.filter_map(|it| Some((self.quote(it, gpus, cpus)?, it.node)));
-            return Some(vec![quotes.min_by(|a, b| a.0.total_cmp(&b.0))?.1]);
+            let mut best = (f64::INFINITY, None);
+            for offer in large_enough {
+                best = self
+                    .quote(offer, gpus, cpus, best.0)
+                    .map_or(best, |cost| (cost, Some(offer.node)));
+            }
+            return Some(vec![best.1?]);
         }
         let useful = offers.iter().filter(|offer| gpus == 0 || offer.ready_gpus > 0);
         let per_gpu = |it: &Offer| {
-            Some((self.quote(it, it.ready_gpus, 0)? / f64::from(it.ready_gpus.max(1)), *it))
+            Some((
+                self.quote(it, it.ready_gpus, 0, f64::INFINITY)? / f64::from(it.ready_gpus.max(1)),
+                *it,
+            ))
         };
         let mut quotes: Vec<(f64, Offer)> = useful.filter_map(per_gpu).collect();
         quotes.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -77,7 +85,8 @@ impl<P: Fn(&Resident) -> Option<f64>> Market<'_, P> {
         Some(quotes[..=last].iter().map(|(_, offer)| offer.node).collect())
     }
 
-    fn quote(&mut self, offer: &Offer, gpus: u32, cpus: u32) -> Option<f64> {
+    /// What so many GPUs and cores cost on one node, if that is below `limit`.
+    fn quote(&mut self, offer: &Offer, gpus: u32, cpus: u32, limit: f64) -> Option<f64> {
         let residents = self.residents.on(offer.node);
         let (mut all_gpus, mut all_cpus, mut lowest) =
             (offer.free_gpus, offer.free_cpus, f64::INFINITY);
@@ -89,7 +98,11 @@ impl<P: Fn(&Resident) -> Option<f64>> Market<'_, P> {
                 all_cpus.saturating_add(if self.sellers == Sellers::Leave { slot.cpus } else { 0 });
             lowest = lowest.min(price);
         }
-        if all_gpus < gpus || all_cpus < cpus {
+        let missing = gpus.saturating_sub(offer.free_gpus);
+        if all_gpus < gpus
+            || all_cpus < cpus
+            || (missing > 0 && lowest * f64::from(missing) >= limit)
+        {
             return None;
         }
 
@@ -106,8 +119,8 @@ impl<P: Fn(&Resident) -> Option<f64>> Market<'_, P> {
         }
         self.by_gpu.retain(|&price| price > 0.0);
         self.by_gpu.sort_unstable_by(f64::total_cmp);
-        let bought = self.by_gpu.get(..gpus.saturating_sub(offer.free_gpus) as usize)?;
+        let bought = self.by_gpu.get(..missing as usize)?;
         let for_cores = if cpus > offer.free_cpus { lowest } else { 0.0 };
-        Some(bought.iter().sum::<f64>().max(for_cores)).filter(|cost| cost.is_finite())
+        Some(bought.iter().sum::<f64>().max(for_cores)).filter(|&cost| cost < limit)
     }
 }

@@ -1,4 +1,4 @@
-//! The ways to find room for a job: free GPUs, those of jobs that it joins, or those of jobs that stop.
+//! The ways to find room for a job: on free GPUs, beside other jobs, or in their place.
 
 use hotberth_sdk::{Action, Allocation, Job, JobId, NoRoom, Round, StopMode, records};
 
@@ -27,11 +27,18 @@ pub enum Claim {
     Rank,
 }
 
-/// Where a job can go, and who is there now.
+/// Where a job can go.
 pub struct Room<'a> {
     pub allocation: Allocation,
-    pub partners: Vec<JobId>,
-    pub victims: Vec<&'a Job>,
+    pub holders: Holders<'a>,
+}
+
+/// The jobs that are there now, by what becomes of them.
+pub enum Holders<'a> {
+    Nobody,
+    Partners(Vec<JobId>),
+    Movers(Vec<&'a Job>),
+    Victims(Vec<&'a Job>),
 }
 
 impl Books {
@@ -42,7 +49,7 @@ impl Books {
         if stopping.iter().any(|leaving| leaving.is_near(&allocation)) {
             allocation = round.lingering(&stopping, |round| round.place(job)).unwrap_or(allocation);
         }
-        Ok(Room { allocation, partners: Vec::new(), victims: Vec::new() })
+        Ok(Room { allocation, holders: Holders::Nobody })
     }
 
     /// Whether a job's scope would still have GPUs for newcomers after giving it its own.
@@ -85,12 +92,9 @@ impl Books {
             .iter()
             .filter_map(|partner| losses(partner))
             .fold((0.0, 0.0), |sum, (mine, theirs)| (f64::max(sum.0, mine), sum.1 + theirs));
-        let partners: Vec<JobId> = partners.iter().map(|partner| partner.id).collect();
-        (mine + theirs < 1.0 && !partners.is_empty()).then_some(Room {
-            allocation,
-            partners,
-            victims: Vec::new(),
-        })
+        let is_gain = mine + theirs < 1.0 && !partners.is_empty();
+        let holders = Holders::Partners(partners.iter().map(|partner| partner.id).collect());
+        is_gain.then_some(Room { allocation, holders })
     }
 
     /// In place of narrow jobs that all fit into the gaps elsewhere.
@@ -104,15 +108,15 @@ impl Books {
         let deal = cheapest(round, &self.residents, job, Sellers::Leave, |mover| {
             (narrow.contains(&mover.gpus) && mover.is_worth_moving(now)).then_some(1.0)
         })?;
-        let (victims, allocation) = round.make_room(job, deal.sellers.into_iter())?;
+        let (movers, allocation) = round.make_room(job, deal.sellers.into_iter())?;
         let mut moves: Vec<_> =
-            victims.iter().map(|it| Action::Stop(it.id, StopMode::Checkpoint)).collect();
+            movers.iter().map(|it| Action::Stop(it.id, StopMode::Checkpoint)).collect();
         moves.push(Action::Start(job.id, allocation.clone(), None));
-        for mover in &victims {
+        for mover in &movers {
             let gap = round.place_after(mover, &moves).ok()?;
             moves.push(Action::Start(mover.id, gap, None));
         }
-        Some(Room { allocation, partners: Vec::new(), victims })
+        Some(Room { allocation, holders: Holders::Movers(movers) })
     }
 
     /// In place of the jobs of highest rank that must give way, or for an urgent job, of those that
@@ -143,7 +147,7 @@ impl Books {
             })
         })?;
         let (victims, allocation) = round.make_room(job, deal.sellers.into_iter())?;
-        Some(Room { allocation, partners: Vec::new(), victims })
+        Some(Room { allocation, holders: Holders::Victims(victims) })
     }
 
     /// The room that should be free soonest, if no other job is let in.

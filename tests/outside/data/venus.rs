@@ -65,7 +65,7 @@ fn fifo_gives_every_job_the_reference_start_and_end() {
 
 #[test]
 fn sjf_gives_every_job_the_reference_start_and_end() {
-    matches_the_reference("sjf", "--oracle", "21095.02");
+    matches_the_reference("sjf", "--oracle --set starvation=1000d", "21095.02");
 }
 
 fn mean_jct(cluster: &str, flags: &str) -> f64 {
@@ -111,6 +111,33 @@ fn astraea_is_fair_on_a_contended_cluster() {
             && report["tenant_unfairness"].as_f64().unwrap() <= 0.06,
         "{report}"
     );
+}
+
+/// Mean JCT, job sharing loss and tenant unfairness.
+fn berth_on(cluster: &str) -> [f64; 3] {
+    let data = |name: &str| shared("data").join(name);
+    let flags = format!(
+        "--policy berth --history {} --pair-speeds {}",
+        data("venus-history/jobs.csv").display(),
+        data("lucid-colocation/colocate_info.csv").display()
+    );
+    let runs = tempfile::NamedTempFile::new().unwrap();
+    let cluster = data(&format!("venus-sept/{cluster}.toml"));
+    let report = simulate(&data("venus-sept/jobs.csv"), &cluster, &flags, runs.path());
+    let report: Value = serde_json::from_str(&report).unwrap();
+    ["mean_jct_s", "job_sharing_loss", "tenant_unfairness"].map(|key| report[key].as_f64().unwrap())
+}
+
+#[test]
+fn berth_finishes_jobs_sooner_than_lucids_paper() {
+    let [mean_jct_s, ..] = berth_on("partitioned");
+    assert!(mean_jct_s <= 12_500.0, "{mean_jct_s}");
+}
+
+#[test]
+fn berth_is_quicker_than_an_oracle_and_fairer_than_astraeas_paper() {
+    let figures @ [mean_jct_s, sharing_loss, unfairness] = berth_on("tight");
+    assert!(mean_jct_s <= 13_500.0 && sharing_loss <= 0.05 && unfairness <= 0.052, "{figures:?}");
 }
 
 #[test]

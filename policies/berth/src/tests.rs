@@ -1,0 +1,168 @@
+//! The rules for giving way and for sharing, one at a time. `tests/scenarios` has whole stories.
+
+use hotberth_sdk::records::{Profile, Usage};
+use hotberth_sdk::testing::{Bench, gpus, with_records};
+use hotberth_sdk::{JobId, Mib, NodeId, Policy, Request, Rules, Span, StopMode};
+
+use crate::Berth;
+
+fn berth() -> Berth {
+    Berth::new(&Berth::describe().defaults()).unwrap()
+}
+
+fn job(width: u32, minutes: u64) -> Request {
+    let estimate = Some(Span::from_mins(minutes));
+    Request { estimate, interrupt: Some(StopMode::Checkpoint), ..gpus(width) }
+}
+
+fn of(tenant: &str, request: Request) -> Request {
+    Request { tenant: tenant.into(), ..request }
+}
+
+/// Whether a job that has had the only GPU for an hour is stopped for a newcomer.
+fn gives_way(running: Request, newcomer: Request, profile: Profile) -> bool {
+    let mut bench = Bench::new(&[1]);
+    let running = bench.run(running);
+    with_records(|records| records.profiles.insert(running, profile));
+    bench.pass(Span::from_hours(1));
+    bench.submit(newcomer);
+    bench.decide(&mut berth()).stopped() == [running]
+}
+
+#[test]
+fn a_job_is_stopped_only_for_a_gain_well_above_the_cost() {
+    let costing = |minutes| {
+        let cost = Some(Span::from_mins(minutes));
+        Profile { stop_cost: cost, resume_cost: cost, ..Profile::default() }
+    };
+    assert!(gives_way(job(1, 120), job(1, 10), costing(1)));
+    assert!(!gives_way(job(1, 120), job(1, 10), costing(15)));
+    assert!(!gives_way(job(1, 120), job(1, 40), costing(1)));
+}
+
+#[test]
+fn the_work_that_a_restart_loses_is_part_of_its_cost() {
+    let restartable = |minutes| Request { interrupt: Some(StopMode::Restart), ..job(1, minutes) };
+    assert!(!gives_way(restartable(120), job(1, 10), Profile::default()));
+    assert!(gives_way(restartable(1_200), job(1, 10), Profile::default()));
+}
+
+#[test]
+fn an_urgent_job_stops_any_that_consents_and_is_not_urgent() {
+    let urgent = Request { urgent: true, ..job(1, 600) };
+    let stops = |running| gives_way(running, urgent.clone(), Profile::default());
+    assert!(stops(job(1, 61)));
+    assert!(!stops(urgent.clone()));
+    assert!(!stops(Request { interrupt: None, ..job(1, 61) }));
+}
+
+#[test]
+fn a_tenant_within_its_quota_gives_way_only_after_getting_more_than_it_deserved() {
+    let stopped = |received| {
+        let mut bench = Bench::new(&[2]);
+        let modest = bench.run(of("modest", job(1, 6_000)));
+        bench.run(of("greedy", Request { interrupt: None, ..job(1, 6_000) }));
+        let usage = Usage { received, deserved: 100.0, entitled: 100.0 };
+        with_records(|records| records.tenant_usage.insert("modest".into(), usage));
+        bench.submit(of("greedy", job(1, 1)));
+        bench.decide(&mut berth()).stopped() == [modest]
+    };
+    assert_eq!([100.0, 150.0].map(stopped), [false, true]);
+}
+
+#[test]
+fn a_user_at_the_limit_holds_nobody_else_up() {
+    let mut bench = Bench::new(&[2]);
+    bench.set_rules(Rules { max_gpus_per_user: Some(1), ..Rules::default() });
+    let first = bench.submit(job(1, 1));
+    (0..100).for_each(|_| _ = bench.submit(job(1, 1)));
+    let other = bench.submit(Request { user: "other".into(), ..job(1, 600) });
+    assert_eq!(bench.decide(&mut berth()).started(), [first, other]);
+}
+
+#[test]
+fn a_stopped_job_leaves_the_headroom_to_new_ones() {
+    let (mut bench, mut berth) = (Bench::new(&[40]), berth());
+    bench.run(Request { interrupt: None, ..job(39, 600) });
+    let long = bench.run(job(1, 6_000));
+    let short = bench.submit(job(1, 1));
+    assert_eq!(bench.decide(&mut berth).stopped(), [long]);
+    bench.finish(short);
+    assert_eq!(bench.decide(&mut berth).started(), []);
+    let new = bench.submit(job(1, 60_000));
+    assert_eq!(bench.decide(&mut berth).started(), [new]);
+}
+
+/// Two GPUs: a job that may not be stopped, and one that a newcomer has just pushed out.
+struct Crowd {
+    bench: Bench,
+    berth: Berth,
+    host: JobId,
+    guest: JobId,
+}
+
+impl Crowd {
+    fn new(percent: f64, mib: u64) -> Self {
+        let (mut bench, mut berth) = (Bench::new(&[2]), berth());
+        bench.change_node(NodeId(0), |node| {
+            node.gpus.iter_mut().for_each(|gpu| gpu.memory = Some(Mib(10_000)));
+        });
+        let sharing = Request { share: true, gpu_memory: Some(Mib(mib)), ..job(1, 6_000) };
+        let host = bench.run(Request { interrupt: None, ..sharing.clone() });
+        let guest = bench.run(sharing);
+        let profile = Profile { gpu_utilization: Some(percent), ..Profile::default() };
+        with_records(|it| it.profiles.extend([host, guest].map(|id| (id, profile.clone()))));
+        bench.submit(job(1, 60));
+        assert_eq!(bench.decide(&mut berth).stopped(), [guest]);
+        Self { bench, berth, host, guest }
+    }
+
+    fn packs(&mut self) -> bool {
+        self.bench.decide(&mut self.berth).started() == [self.guest]
+    }
+}
+
+#[test]
+fn jobs_share_only_if_they_fit_and_lose_less_than_by_waiting() {
+    assert!(Crowd::new(60.0, 5_000).packs());
+    assert!(!Crowd::new(60.0, 5_001).packs());
+    assert!(!Crowd::new(95.0, 5_000).packs());
+}
+
+#[test]
+fn a_pair_that_turns_out_slow_is_separated_once_there_is_room() {
+    let is_separated = |recent_percent| {
+        let mut crowd = Crowd::new(40.0, 1_000);
+        assert!(crowd.packs());
+        let Crowd { mut bench, mut berth, host, guest } = crowd;
+        with_records(|records| {
+            let pair = records.profiles.iter_mut().filter(|(id, _)| [host, guest].contains(id));
+            pair.for_each(|(_, profile)| profile.recent_gpu_utilization = Some(recent_percent));
+        });
+        bench.pass(Span::from_mins(5));
+        assert_eq!(bench.decide(&mut berth).stopped(), []);
+        bench.finish(JobId(guest.0 + 1));
+        bench.decide(&mut berth).stopped() == [guest]
+    };
+    assert_eq!([40.0, 20.0].map(is_separated), [false, true]);
+}
+
+#[test]
+fn a_fresh_instance_knows_the_past_durations_and_ignores_past_utilisation() {
+    let first = |ann_percent| {
+        let mut bench = Bench::new(&[1]);
+        let by = |user: &str| Request { user: user.into(), ..gpus(1) };
+        for (user, minutes, percent) in [("ann", 600, ann_percent), ("bob", 1, 50.0)].repeat(20) {
+            let id = bench.run(by(user));
+            let profile = Profile { gpu_utilization: Some(percent), ..Profile::default() };
+            with_records(|records| records.profiles.insert(id, profile));
+            bench.pass(Span::from_mins(minutes));
+            bench.finish(id);
+        }
+        let [ann, bob] = ["ann", "bob"].map(|user| bench.submit(by(user)));
+        let mut berth = berth();
+        assert_eq!(bench.decide(&mut berth).started(), [bob]);
+        berth.books.waiting[&ann].rank
+    };
+    assert_eq!(first(1.0), first(100.0));
+}
