@@ -1,7 +1,7 @@
 //! One round's choices: whose turn it is, and which kind of room each job gets.
 
 use hotberth_sdk::{
-    Action, Job, Mib, NoRoom, Onward, Plan, Queue, Round, ScopeId, Slot, Span, Time,
+    Action, Job, Mib, NoRoom, Onward, Plan, Queue, Request, Round, ScopeId, Slot, Span, Time,
 };
 
 use crate::books::Books;
@@ -14,9 +14,11 @@ const DEPTH: usize = 32;
 const CLAIMANTS: usize = 8;
 /// How many jobs of each may find no room.
 const CLAIMS_IN_VAIN: usize = 4;
-/// A search looks at every node, so a large cluster gets fewer in a round.
+/// A search looks at every node, so a large cluster gets fewer.
 const NODES_SEARCHED: usize = 2_000;
 const MOST_SEARCHES: usize = 32;
+/// How soon the searches go on, once those of an instant are used up.
+const BREATHER: Span = Span::from_millis(100);
 /// After a search in vain a job pauses for about an eighth of its wait, within these bounds.
 const PAUSES_S: (u64, u64) = (4, 512);
 /// The part of the GPUs that overdue jobs may hold on leases. Without a limit, a long backlog would
@@ -25,27 +27,38 @@ const LEASED: f64 = 0.25;
 
 const HEADROOM: &str = "it has run before, and the last free GPUs are kept for new jobs";
 
-/// All that free GPUs must suit: a job's scope, GPUs, cores and GPU memory.
-type Shape = (ScopeId, u32, u32, Option<Mib>);
+/// All that decides whether free GPUs suit a job.
+#[derive(Clone, Copy, PartialEq)]
+struct Try {
+    scope: ScopeId,
+    gpus: u32,
+    cpus: u32,
+    gpu_memory: Option<Mib>,
+    leaving_headroom: bool,
+}
+
+/// Searches are what takes time, so the rounds of one instant have only a few between them.
+#[derive(Default)]
+pub struct Searches {
+    at: Time,
+    made: usize,
+}
 
 pub struct Dispatch<'b> {
     books: &'b mut Books,
-    searches_left: usize,
-    /// Jobs that found no free GPUs, since when none have been freed.
-    unplaced: Vec<Shape>,
+    searches: &'b mut Searches,
+    /// Tries for free GPUs that failed, since when none have been freed.
+    refused: Vec<(Try, NoRoom)>,
     /// When a job that still waits could fare otherwise, though nothing else has happened.
     pub next_walk: Time,
 }
 
 impl<'b> Dispatch<'b> {
-    pub fn new(books: &'b mut Books, round: &Round) -> Self {
-        let searches = NODES_SEARCHED.div_ceil(round.cluster().nodes().len().max(1));
-        Self {
-            books,
-            searches_left: searches.min(MOST_SEARCHES),
-            unplaced: Vec::new(),
-            next_walk: Time::NEVER,
+    pub fn new(books: &'b mut Books, searches: &'b mut Searches, now: Time) -> Self {
+        if searches.at != now {
+            *searches = Searches { at: now, made: 0 };
         }
+        Self { books, searches, refused: Vec::new(), next_walk: Time::NEVER }
     }
 
     /// In order of arrival. Room is kept for the first that finds none.
@@ -122,21 +135,20 @@ impl<'b> Dispatch<'b> {
     }
 
     /// Stops one job of a slow pair if there is room for it, which it then finds like any other.
-    pub fn separate(&self, round: &mut Round) {
-        let (cluster, books) = (round.cluster(), &*self.books);
+    pub fn separate(&mut self, round: &mut Round) {
+        let cluster = round.cluster();
         // The room that a stopping job is moving to still looks free.
-        if !books.stopping.is_empty() {
+        if !self.books.stopping.is_empty() {
             return;
         }
-        let should_move = |job: &&Job| {
-            books.residents.get(job.id).is_some_and(|it| it.is_worth_moving(cluster.now()))
+        let slowed = self.books.slowed.iter().take(4 * DEPTH).filter_map(|&id| cluster.job(id));
+        let mover = slowed.collect::<Vec<_>>().into_iter().find(|job| {
+            self.books.residents.get(job.id).is_some_and(|it| it.is_worth_moving(cluster.now()))
                 && !round.has_plan_for(job.id)
-                && round.place(job).is_ok()
-                && books.leaves_headroom(round, job)
-                && !books.residents.partners(job.id, &job.status.allocation).is_empty()
-        };
-        let mut slowed = books.slowed.iter().take(4 * DEPTH).filter_map(|&id| cluster.job(id));
-        if let Some(stop) = slowed.find(should_move).and_then(|job| cluster.gentle_stop(job)) {
+                && !self.books.residents.partners(job.id, &job.status.allocation).is_empty()
+                && self.vacant(round, job, true).is_ok()
+        });
+        if let Some(stop) = mover.and_then(|job| cluster.gentle_stop(job)) {
             round.propose(Plan::new("it and its partner slow each other down").and(stop));
         }
     }
@@ -161,15 +173,13 @@ impl<'b> Dispatch<'b> {
     ) -> Result<Room<'a>, NoRoom> {
         let has_run = job.status.preemptions > 0;
         let may_share = self.books.config.packing && job.request.share && has_run;
-        let vacant = self.vacant(round, job);
-        let is_tight = vacant.is_ok() && has_run && !self.books.leaves_headroom(round, job);
-        let vacant = if is_tight && claim == Claim::Rank { Err(NoRoom::Reserved) } else { vacant };
+        let vacant = self.vacant(round, job, has_run && claim == Claim::Rank);
         let wants_search = match vacant {
-            Ok(_) => may_share && (is_tight || self.books.has_rivals(job)),
+            Ok(_) => may_share && self.books.has_rivals(job),
             Err(NoRoom::Busy) => may_share || self.books.residents.any_may_stop(),
             Err(no_room) => may_share && no_room == NoRoom::Reserved,
         };
-        if !wants_search || !self.may_search(round.now(), job) {
+        if !wants_search || !self.may_search(round, job) {
             return vacant;
         }
         let books = &*self.books;
@@ -186,31 +196,37 @@ impl<'b> Dispatch<'b> {
         }
     }
 
-    /// A queue has many jobs of few shapes, and each try looks at every node.
-    fn vacant<'a>(&mut self, round: &mut Round<'a>, job: &Job) -> Result<Room<'a>, NoRoom> {
-        let shape = (job.scope, job.request.gpus, job.request.cpus, job.request.gpu_memory);
+    /// A queue has many jobs that are alike, and each try looks at every node.
+    fn vacant<'a>(
+        &mut self,
+        round: &mut Round<'a>,
+        job: &Job,
+        leaving_headroom: bool,
+    ) -> Result<Room<'a>, NoRoom> {
+        let Request { gpus, cpus, gpu_memory, .. } = job.request;
+        let this = Try { scope: job.scope, gpus, cpus, gpu_memory, leaving_headroom };
         let is_ordinary = job.status.frozen_on.is_none() && !round.is_over_limit(job);
-        if is_ordinary && self.unplaced.contains(&shape) {
-            return Err(NoRoom::Busy);
+        if let Some(&(_, no_room)) = self.refused.iter().find(|it| is_ordinary && it.0 == this) {
+            return Err(no_room);
         }
-        self.books.vacant(round, job).inspect_err(|&no_room| {
-            self.unplaced.extend((is_ordinary && no_room == NoRoom::Busy).then_some(shape));
-        })
+        let vacant = self.books.vacant(round, job, leaving_headroom);
+        vacant.inspect_err(|&no_room| self.refused.extend(is_ordinary.then_some((this, no_room))))
     }
 
-    /// Searches are what takes time, so each round has only a few, and a job pauses between its own.
-    fn may_search(&mut self, now: Time, job: &Job) -> bool {
+    fn may_search(&mut self, round: &Round, job: &Job) -> bool {
+        let (now, made) = (round.now(), &mut self.searches.made);
         let Some(waiter) = self.books.waiting.get_mut(&job.id) else { return false };
-        let may_search = waiter.next_search <= now && self.searches_left > 0;
+        let is_affordable =
+            *made < MOST_SEARCHES && *made * round.cluster().nodes().len() < NODES_SEARCHED;
+        let may_search = waiter.next_search <= now && is_affordable;
         if may_search {
-            self.searches_left -= 1;
+            *made += 1;
             // Powers of two let the pauses of many jobs end together.
             let pause_s = ((now - job.status.since).as_secs_f64() / 8.0) as u64;
             let pause = Span::from_secs(pause_s.clamp(PAUSES_S.0, PAUSES_S.1).next_power_of_two());
             waiter.next_search = (now + Span(1)).next_tick(pause);
         }
-        let soonest = (now + Span(1)).next_tick(Span::from_secs(1));
-        self.next_walk = self.next_walk.min(waiter.next_search.max(soonest));
+        self.next_walk = self.next_walk.min(waiter.next_search.max(now + BREATHER));
         may_search
     }
 
@@ -234,7 +250,7 @@ impl<'b> Dispatch<'b> {
         };
         let mut plan = Plan::new(reason);
         for victim in leaving {
-            self.unplaced.clear();
+            self.refused.clear();
             plan.actions.extend(round.cluster().gentle_stop(victim));
             self.books.shares.plan(victim, -f64::from(victim.request.gpus));
         }

@@ -22,7 +22,7 @@ mod tests;
 use books::Books;
 use config::Config;
 use cores::Tuner;
-use dispatch::Dispatch;
+use dispatch::{Dispatch, Searches};
 use hotberth_sdk::{Cluster, Description, Explanation, Job, Policy, Queue, Round, Settings, Time};
 use rank::Rank;
 
@@ -31,6 +31,7 @@ pub struct Berth {
     books: Books,
     urgent: Queue<Time>,
     ranked: Queue<Rank>,
+    searches: Searches,
     tuner: Tuner,
     next_walk: Time,
 }
@@ -45,13 +46,14 @@ impl Policy for Berth {
             books: Books::new(Config::read(settings)?),
             urgent: Queue::default(),
             ranked: Queue::default(),
+            searches: Searches::default(),
             tuner: Tuner::default(),
             next_walk: Time::NEVER,
         })
     }
 
     fn decide(&mut self, round: &mut Round) {
-        let Self { books, urgent, ranked, tuner, next_walk } = self;
+        let Self { books, urgent, ranked, searches, tuner, next_walk } = self;
         books.update(round);
         urgent.update_some(round, |job| job.request.urgent.then_some(job.submitted));
         ranked.update_some(round, |job| {
@@ -63,7 +65,7 @@ impl Policy for Berth {
         }
 
         let is_fair = books.config.fairness && round.cluster().tenants().nth(1).is_some();
-        let mut dispatch = Dispatch::new(books, round);
+        let mut dispatch = Dispatch::new(books, searches, round.now());
         dispatch.serve_urgent(round, urgent);
         dispatch.serve_overdue(round);
         if is_fair {

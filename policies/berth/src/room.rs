@@ -43,8 +43,16 @@ pub enum Holders<'a> {
 
 impl Books {
     /// GPUs that are free now are better than those that a job has yet to leave.
-    pub fn vacant<'a>(&self, round: &mut Round<'a>, job: &Job) -> Result<Room<'a>, NoRoom> {
+    pub fn vacant<'a>(
+        &self,
+        round: &mut Round<'a>,
+        job: &Job,
+        leaving_headroom: bool,
+    ) -> Result<Room<'a>, NoRoom> {
         let (cluster, mut allocation) = (round.cluster(), round.place(job)?);
+        if leaving_headroom && !self.leaves_headroom(round, job) {
+            return Err(NoRoom::Reserved);
+        }
         let stopping: Vec<&Job> = self.stopping.iter().filter_map(|&id| cluster.job(id)).collect();
         if stopping.iter().any(|leaving| leaving.is_near(&allocation)) {
             allocation = round.lingering(&stopping, |round| round.place(job)).unwrap_or(allocation);
@@ -53,7 +61,7 @@ impl Books {
     }
 
     /// Whether a job's scope would still have GPUs for newcomers after giving it its own.
-    pub fn leaves_headroom(&self, round: &Round, job: &Job) -> bool {
+    fn leaves_headroom(&self, round: &Round, job: &Job) -> bool {
         let offers = round.cluster().scope(job).nodes.iter().map(|&node| round.offer(job, node));
         let (ready, free) = offers.fold((0, 0), |(ready, free), offer| {
             (ready + offer.ready_gpus, free + offer.free_gpus)
@@ -70,8 +78,7 @@ impl Books {
         let memory = nodes.filter_map(|&node| cluster.node(node).gpus.first()?.memory).max()?;
         let spare_mib = memory.0.checked_sub(own.footprint.0)?;
         let losses = |partner: &Resident| {
-            let other =
-                partner.sharer.filter(|it| it.footprint.0 <= spare_mib && partner.id != job.id)?;
+            let other = partner.sharer.filter(|it| it.footprint.0 <= spare_mib)?;
             let (mine, theirs) = (self.speeds.beside(own, other), self.speeds.beside(other, own));
             (mine.min(theirs) >= slowest).then_some((1.0 - mine, 1.0 - theirs))
         };

@@ -9,7 +9,6 @@ use crate::rank::Rank;
 
 /// How long a tenant's ratio is good for.
 const FRESH_FOR: Span = Span::from_secs(60);
-
 /// Up to this ratio a tenant has had no more than it deserved, allowing for rounding.
 const JUST_SERVED: f64 = 1.001;
 /// Above this it has had more. The gap keeps two tenants from taking GPUs back and forth.
