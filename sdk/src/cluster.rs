@@ -146,7 +146,7 @@ impl Cluster {
     /// ```
     /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
     /// let stop = round.cluster().gentle_stop(running);
-    /// assert!(matches!(stop, Some(Action::Stop(_, StopMode::Checkpoint))));
+    /// assert!(matches!(stop, Some(Action::CheckpointAfterEpoch(..))), "it reports epochs");
     /// # });
     /// ```
     pub fn gentle_stop(&self, job: &Job) -> Option<Action> {
