@@ -65,7 +65,7 @@ fn fifo_gives_every_job_the_reference_start_and_end() {
 
 #[test]
 fn sjf_gives_every_job_the_reference_start_and_end() {
-    matches_the_reference("sjf", "--oracle --set starvation=1000d", "21095.02");
+    matches_the_reference("sjf", "--oracle", "21095.02");
 }
 
 fn mean_jct(cluster: &str, flags: &str) -> f64 {
