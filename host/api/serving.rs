@@ -21,7 +21,7 @@ pub struct Names {
     pub names: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Serving {
     /// The frontend's, once it listens.
     pub url: Option<String>,

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::state_dir::StateDir;
 use super::store::Appointment;
@@ -78,28 +79,58 @@ impl Loaded {
     }
 }
 
+/// What shows that nobody else can change the policy directory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Trust {
+    Permissions,
+    /// Or that it is mounted read-only. A ConfigMap's directory is so, and open to all on paper.
+    PermissionsOrMount,
+}
+
+impl Trust {
+    fn check(self, path: &Path) -> Result<()> {
+        let is_read_only = || statvfs(path).is_ok_and(|it| it.flags().contains(FsFlags::ST_RDONLY));
+        if self == Self::PermissionsOrMount && is_read_only() {
+            Ok(())
+        } else {
+            check_trusted(path)
+        }
+    }
+}
+
 /// Every method may read files and compile, so none is for the scheduling thread.
 pub struct Library {
     sandbox: Sandbox,
     state: Arc<StateDir>,
     directory: Option<PathBuf>,
+    trust: Trust,
     /// The last that was compiled from each file or bundled name.
     compiled: Mutex<BTreeMap<PathBuf, Component>>,
 }
 
 impl Library {
-    pub fn new(sandbox: Sandbox, state: Arc<StateDir>, directory: Option<&Path>) -> Result<Self> {
+    pub fn new(
+        sandbox: Sandbox,
+        state: Arc<StateDir>,
+        directory: Option<&Path>,
+        trust: Trust,
+    ) -> Result<Self> {
         let directory = directory.map(|path| {
-            check_trusted(path)?;
+            trust.check(path)?;
             ensure!(path.is_dir(), "{} is not a directory", path.display());
             Ok(fs::canonicalize(path)?)
         });
         let directory = directory.transpose().context("cannot use the policy directory")?;
-        Ok(Self { sandbox, state, directory, compiled: Mutex::default() })
+        Ok(Self { sandbox, state, directory, trust, compiled: Mutex::default() })
     }
 
     pub fn directory(&self) -> Option<&Path> {
         self.directory.as_deref()
+    }
+
+    /// For a file of the policy directory.
+    pub fn check_trusted(&self, file: &Path) -> Result<()> {
+        self.directory().into_iter().chain([file]).try_for_each(|path| self.trust.check(path))
     }
 
     pub fn files(&self) -> Vec<PathBuf> {
@@ -200,7 +231,7 @@ impl Library {
         let key = match source {
             Source::Bundled(name, _) => Path::new(name),
             Source::File(path) if path.parent() == self.directory() => {
-                self.directory.iter().chain([path]).try_for_each(|path| check_trusted(path))?;
+                self.check_trusted(path)?;
                 path
             }
             Source::File(_) => return Ok(self.sandbox.compile(bytes)?),

@@ -6,19 +6,19 @@ use anyhow::{Context, Result};
 use tokio::sync::Mutex;
 
 use super::config::Config;
-use super::scheduler::Handle;
+use super::helm::{Handle, Helm};
 use crate::api::Reloaded;
 
 pub struct LiveConfig {
     current: RwLock<Arc<Config>>,
-    scheduler: Handle,
+    helm: Handle<Helm>,
     can_freeze: bool,
     one_at_a_time: Mutex<()>,
 }
 
 impl LiveConfig {
-    pub fn new(config: Arc<Config>, scheduler: Handle, can_freeze: bool) -> Self {
-        Self { current: config.into(), scheduler, can_freeze, one_at_a_time: ().into() }
+    pub fn new(config: Arc<Config>, helm: Handle<Helm>, can_freeze: bool) -> Self {
+        Self { current: config.into(), helm, can_freeze, one_at_a_time: ().into() }
     }
 
     pub fn get(&self) -> Arc<Config> {
@@ -54,7 +54,7 @@ impl LiveConfig {
         let (config, needs_restart) = current.updated(read);
         let config = Arc::new(config);
         *self.current.write().unwrap_or_else(PoisonError::into_inner) = config.clone();
-        self.scheduler.call(|scheduler| scheduler.reconfigure(config)).await?;
+        self.helm.call(|helm| helm.reconfigure(config)).await?;
         Ok(Reloaded { file: file.display().to_string(), needs_restart })
     }
 }

@@ -9,8 +9,8 @@ use futures_util::FutureExt;
 use tokio::sync::{Mutex, Notify};
 use tokio::task::spawn_blocking;
 
+use super::helm::{Cause, Handle, Helm, NO_SHADOW};
 use super::library::{Either, Library, Loaded};
-use super::scheduler::{Cause, Handle, NO_SHADOW};
 use super::serving::Server;
 use super::state_dir::StateDir;
 use super::store::Appointment;
@@ -45,8 +45,9 @@ impl Swap {
 }
 
 pub struct Swapper {
-    pub scheduler: Handle,
-    pub server: Arc<Server>,
+    pub helm: Handle<Helm>,
+    /// None where no model can be served.
+    pub server: Option<Arc<Server>>,
     pub library: Arc<Library>,
     pub state: Arc<StateDir>,
     pub one_at_a_time: Mutex<()>,
@@ -67,15 +68,13 @@ impl Swapper {
             let result = self.attempt(swap, &mut world, cause).await;
             let refusal = result.as_ref().err().map(|error| format!("{error:#}"));
             let refusal = refusal.filter(|refusal| !is_about_shadow && refusal != NO_SHADOW);
-            let note = move |scheduler: &mut super::Scheduler| {
-                refusal.into_iter().for_each(|it| scheduler.note_refusal(world, it, by.clone()))
+            let note = move |helm: &mut Helm| {
+                refusal.into_iter().for_each(|it| helm.note_refusal(world, it, by.clone()))
             };
-            self.scheduler.call(note).await?;
+            self.helm.call(note).await?;
             let (status, in_use) = self
-                .scheduler
-                .call(move |scheduler| {
-                    (scheduler.policy_status(world), scheduler.stored_components())
-                })
+                .helm
+                .call(move |helm| (helm.policy_status(world), helm.stored_components()))
                 .await?;
             in_use.inspect(|hashes| self.state.drop_components_except(hashes));
             result.and(status)
@@ -85,7 +84,7 @@ impl Swapper {
 
     /// Gives serving the configured policy, unless it has had one.
     pub async fn ensure_serving(self: &Arc<Self>, policy: String) -> Result<()> {
-        if self.scheduler.call(|scheduler| scheduler.policy_status(World::Serving)).await?.is_ok() {
+        if self.helm.call(|helm| helm.policy_status(World::Serving)).await?.is_ok() {
             return Ok(());
         }
         let library = self.library.clone();
@@ -102,7 +101,7 @@ impl Swapper {
     pub async fn restore_shadow(&self, appointment: Appointment) -> Result<()> {
         let (library, _turn) = (self.library.clone(), self.one_at_a_time.lock().await);
         let loaded = spawn_blocking(move || library.reload(&appointment)).await??;
-        self.scheduler.call(|scheduler| scheduler.begin_shadow(loaded, None)).await?
+        self.helm.call(|helm| helm.begin_shadow(loaded, None)).await?
     }
 
     /// Starts the job policy afresh whenever the journal needs a new segment.
@@ -118,18 +117,14 @@ impl Swapper {
 
     async fn renew(&self) -> Result<()> {
         let _turn = self.one_at_a_time.lock().await;
-        let (active, _) =
-            self.scheduler.call(|scheduler| scheduler.office(World::Job).policies()).await?;
+        let (active, _) = self.helm.call(|helm| helm.office(World::Job).policies()).await?;
         let Some(Either::Job(policy)) = active.map(|active| active.policy.clone()) else {
             return Ok(());
         };
         let identity = policy.identity().clone();
-        let briefing = self.scheduler.call(|scheduler| scheduler.begin_swap()).await?;
+        let briefing = self.helm.call(|helm| helm.begin_swap()).await?;
         let rehearsal = spawn_blocking(move || briefing.rehearse(policy)).await?;
-        let renewed = self
-            .scheduler
-            .call(move |scheduler| scheduler.finish_renewal(&identity, rehearsal))
-            .await?;
+        let renewed = self.helm.call(move |helm| helm.finish_renewal(&identity, rehearsal)).await?;
         _ = renewed.inspect_err(|fault| {
             tracing::warn!("the policy cannot be started afresh for the journal: {fault}")
         });
@@ -139,8 +134,7 @@ impl Swapper {
     /// `world` becomes the newcomer's.
     async fn attempt(&self, swap: Swap, world: &mut World, cause: Cause) -> Result<()> {
         let (asked, library) = (*world, self.library.clone());
-        let (active, previous) =
-            self.scheduler.call(move |scheduler| scheduler.office(asked).policies()).await?;
+        let (active, previous) = self.helm.call(move |helm| helm.office(asked).policies()).await?;
         let newcomer = match swap {
             Swap::To(choice) => spawn_blocking(move || load(&library, choice, None)).await??,
             Swap::Back(_) => previous.context(
@@ -155,18 +149,14 @@ impl Swapper {
             Swap::Shadow(Some(choice)) => {
                 let loaded =
                     spawn_blocking(move || load(&library, choice, Some(World::Job))).await??;
-                return self
-                    .scheduler
-                    .call(|scheduler| scheduler.begin_shadow(loaded, Some(cause)))
-                    .await?;
+                return self.helm.call(|helm| helm.begin_shadow(loaded, Some(cause))).await?;
             }
             Swap::Shadow(None) => {
-                return self.scheduler.call(|scheduler| scheduler.end_shadow(Some(cause))).await?;
+                return self.helm.call(|helm| helm.end_shadow(Some(cause))).await?;
             }
             Swap::Promote => {
-                self.install(self.scheduler.call(|scheduler| scheduler.candidate()).await??, cause)
-                    .await?;
-                return self.scheduler.call(|scheduler| scheduler.end_shadow(None)).await?;
+                self.install(self.helm.call(|helm| helm.candidate()).await??, cause).await?;
+                return self.helm.call(|helm| helm.end_shadow(None)).await?;
             }
         };
         *world = newcomer.world();
@@ -177,16 +167,15 @@ impl Swapper {
         let name = loaded.identity().name.clone();
         let switched = match loaded.policy.clone() {
             Either::Job(policy) => {
-                let briefing = self.scheduler.call(|scheduler| scheduler.begin_swap()).await?;
+                let briefing = self.helm.call(|helm| helm.begin_swap()).await?;
                 let rehearsal = spawn_blocking(move || briefing.rehearse(policy)).await?;
-                self.scheduler
-                    .call(move |scheduler| scheduler.finish_swap(loaded, rehearsal, cause))
-                    .await?
+                self.helm.call(move |helm| helm.finish_swap(loaded, rehearsal, cause)).await?
             }
             Either::Serving(policy) => {
-                let briefing = self.server.begin_swap();
+                let server = self.server.as_ref().with_context(|| format!("`{name}` is a serving policy, and no models are served here; choose a job policy"))?;
+                let briefing = server.begin_swap();
                 let rehearsal = spawn_blocking(move || briefing.rehearse(policy)).await?;
-                self.server.finish_swap(loaded, rehearsal, cause)
+                server.finish_swap(loaded, rehearsal, cause)
             }
         };
         switched

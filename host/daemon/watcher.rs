@@ -15,7 +15,6 @@ use tokio::time::timeout;
 
 use super::library::Library;
 use super::swapper::{Swap, Swapper};
-use crate::paths::check_trusted;
 use crate::sandbox::{Source, World, content_hash};
 
 /// How long the directory must be quiet before it is read, and how often that is waited for.
@@ -72,11 +71,7 @@ fn subscribe(library: &Library, stirred: Arc<Notify>) -> notify::Result<Recommen
 /// With whether each may be loaded, so that mending a file's permissions counts as a change.
 fn hashes(library: &Library) -> BTreeMap<PathBuf, (String, bool)> {
     let hash = |path: PathBuf| {
-        let is_trusted = library
-            .directory()
-            .into_iter()
-            .chain([path.as_path()])
-            .all(|path| check_trusted(path).is_ok());
+        let is_trusted = library.check_trusted(&path).is_ok();
         Some((path.clone(), (content_hash(&Source::File(path).read().ok()?), is_trusted)))
     };
     library.files().into_iter().filter_map(hash).collect()

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::api::State;
-use crate::daemon::scheduler::Glance;
+use crate::daemon::helm::Glance;
 use crate::model::{JobId, Span, Time};
 use crate::text::one_line;
 

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::listing::shown;
 use crate::api::{self, ChangeKind, PolicyStatus};
-use crate::daemon::scheduler::Overview;
+use crate::daemon::helm::Overview;
 use crate::model::Time;
 use crate::sandbox::World;
 

@@ -1,7 +1,7 @@
 //! Takes a snapshot when somebody asks, for all who are asking by then.
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -10,9 +10,9 @@ use tokio::sync::{Notify, watch};
 
 use super::timeline::{Timeline, Window};
 use crate::api::Serving;
-use crate::daemon::scheduler::{Glance, Handle, Overview};
+use crate::daemon::helm::{Glance, Handle, Indices, Overview, Survey};
+use crate::daemon::record::Record;
 use crate::daemon::serving::Server;
-use crate::daemon::store::Store;
 use crate::model::Time;
 
 /// From the end of one snapshot to the start of the next.
@@ -21,10 +21,13 @@ const PAUSE: Duration = Duration::from_millis(200);
 const PATIENCE: Duration = Duration::from_secs(9);
 const ENDED_KEPT: u64 = 10_000;
 
+/// Looks up the jobs that have these places in the history.
+type Ended = dyn Fn(Range<u64>) -> Result<Vec<Record>> + Send + Sync;
+
 pub struct Sources {
-    pub scheduler: Handle,
-    pub server: Arc<Server>,
-    pub database: PathBuf,
+    pub scheduler: Handle<dyn Survey>,
+    pub server: Option<Arc<Server>>,
+    pub ended: Box<Ended>,
 }
 
 pub struct Snapshot {
@@ -89,13 +92,13 @@ async fn take(sources: &Sources, past: &mut Past) -> Result<Snapshot> {
     Ok(Snapshot {
         begun,
         present,
-        serving: sources.server.status(false),
+        serving: sources.server.as_ref().map(|server| server.status(false)).unwrap_or_default(),
         ended: past.jobs.clone(),
         timelines: Default::default(),
     })
 }
 
-/// Ended jobs never change, so each is read from the database once.
+/// Ended jobs never change, so each is looked up once.
 #[derive(Default)]
 struct Past {
     jobs: VecDeque<Arc<Glance>>,
@@ -108,11 +111,12 @@ impl Past {
         if first >= present.next_sequence {
             return Ok(());
         }
-        for record in Store::reader(&sources.database)?.ended(first..present.next_sequence)? {
+        let indices = Indices::of(&present.gpus);
+        for record in (sources.ended)(first..present.next_sequence)? {
             if self.jobs.len() as u64 == ENDED_KEPT {
                 self.jobs.pop_front();
             }
-            self.jobs.push_back(Arc::new(Glance::of(&record, present.now, &present.gpus)));
+            self.jobs.push_back(Arc::new(Glance::of(&record, present.now, &indices)));
             self.next_sequence = record.progress.ending.map_or(first, |it| it.sequence + 1);
         }
         Ok(())

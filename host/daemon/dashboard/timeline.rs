@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::listing::shown;
 use super::snapshots::Snapshot;
-use crate::daemon::scheduler::Glance;
+use crate::daemon::helm::Glance;
 use crate::model::{JobId, Span, Time};
 use crate::report::{Series, halves};
 
@@ -122,6 +122,7 @@ fn bars(mut runs: Vec<(Range<Time>, &Glance)>, slice: Span) -> Vec<Bar> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::daemon::helm::Indices;
     use crate::daemon::record::{Progress, Record};
     use crate::model::Request;
 
@@ -131,7 +132,7 @@ mod tests {
             let request = Request { tenant: tenant.into(), ..Request::default() }.into();
             let progress = Progress::default();
             let record = Record { id: JobId(1), owner: 0, submitted: Time(0), request, progress };
-            Glance::of(&record, Time(0), &[])
+            Glance::of(&record, Time(0), &Indices::of(&[]))
         };
         let (a, b) = (job("a"), job("b"));
         let runs = [(0, 2, &a), (3, 5, &a), (5, 40, &b), (40, 41, &a), (42, 43, &b), (60, 61, &b)];

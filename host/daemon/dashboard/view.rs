@@ -9,7 +9,7 @@ use super::policies::Policies;
 use super::snapshots::Snapshot;
 use super::timeline::{Timeline, Window};
 use crate::api::{self, GpuState, Service, Share, State};
-use crate::daemon::scheduler::Overview;
+use crate::daemon::helm::Overview;
 use crate::model::{Mib, Span, Time};
 use crate::node::health::Health;
 
@@ -79,7 +79,7 @@ impl<'a> View<'a> {
         Self {
             now_s: present.now,
             version: env!("CARGO_PKG_VERSION"),
-            node: &present.node.name,
+            node: &present.place,
             database_writable: present.storage_failure.is_none(),
             totals: Totals {
                 running: running().count(),

@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use crate::api::{Gpu, GpuState, Service, Serving, Share, State};
-use crate::daemon::scheduler::Overview;
+use crate::daemon::helm::Overview;
 use crate::model::{DEFAULT_TENANT, Mib};
 use crate::text::one_line;
 

@@ -10,7 +10,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
-use super::scheduler::Overview;
+use super::helm::Overview;
 use crate::api::{Change, ChangeKind, Serving};
 use crate::engine::Effect;
 use crate::model::{Outcome, Span};
@@ -103,10 +103,6 @@ impl Metrics {
             Started | Shadowed | Unshadowed | Refused => return,
         };
         counters.get_or_create(&[("world", change.world.to_string())]).inc();
-    }
-
-    pub fn policy_calls(&self) -> u64 {
-        self.calls.get()
     }
 
     /// In the format of [`prometheus_text::CONTENT_TYPE`].

@@ -3,10 +3,10 @@
 use axum::Json;
 use axum::extract::State;
 
-use super::{Answer, Shared};
+use super::{Answer, Common, Shared};
 use crate::api::{Cluster, Daemon};
 
-pub async fn daemon(State(services): Shared) -> Json<Daemon> {
+pub async fn daemon(State(services): Common) -> Json<Daemon> {
     let config = services.config.get();
     Json(Daemon {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -21,10 +21,10 @@ pub async fn daemon(State(services): Shared) -> Json<Daemon> {
 pub async fn cluster(State(services): Shared) -> Answer<Cluster> {
     let (now_s, node, gpus) = services
         .scheduler
-        .call(|scheduler| (scheduler.clock().now(), scheduler.node(), scheduler.gpus()))
+        .call(|scheduler| (scheduler.helm.clock.now(), scheduler.node(), scheduler.gpus()))
         .await?;
-    let (config, library) = (services.config.get(), services.swapper.library.clone());
-    let files = services.work(move || library.files()).await?;
+    let (config, library) = (services.common.config.get(), services.common.swapper.library.clone());
+    let files = services.common.work(move || library.files()).await?;
     Ok(Json(Cluster {
         now_s,
         node,

@@ -5,7 +5,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 
 use crate::api::Problem;
-use crate::daemon::scheduler::ShuttingDown;
+use crate::daemon::helm::ShuttingDown;
 
 #[derive(Debug)]
 pub struct Failure(StatusCode, String);

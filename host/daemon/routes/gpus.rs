@@ -10,7 +10,7 @@ use axum::{Extension, Json};
 
 use super::caller::Caller;
 use super::failure::parse;
-use super::{Answer, Failure, Services, Shared};
+use super::{Answer, Failure, Local, Shared};
 use crate::api::{Drain, Gpu, Maintenance, Node};
 use crate::node::wall_clock;
 use crate::text::one_line;
@@ -30,7 +30,7 @@ pub async fn ignore(
     Extension(caller): Extension<Caller>,
     Path(index): Path<usize>,
 ) -> Answer<Vec<Gpu>> {
-    caller.require_admin(&services, "have a held GPU handed out").await?;
+    caller.require_admin(&services.common, "have a held GPU handed out").await?;
     if index >= list(State(services.clone())).await?.len() {
         return Err(Failure::new(
             StatusCode::NOT_FOUND,
@@ -70,12 +70,12 @@ pub async fn resume(
 }
 
 async fn set_drain(
-    services: Arc<Services>,
+    services: Arc<Local>,
     caller: Caller,
     gpus: Vec<usize>,
     drain: Option<Drain>,
 ) -> Answer<Vec<Gpu>> {
-    caller.require_admin(&services, "drain or resume").await?;
+    caller.require_admin(&services.common, "drain or resume").await?;
     let what = if gpus.is_empty() { "the node".into() } else { format!("GPUs {gpus:?}") };
     let how = match &drain {
         Some(drain) => drain.to_string(),

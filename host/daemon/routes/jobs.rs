@@ -11,21 +11,21 @@ use axum::{Extension, Json};
 
 use super::caller::Caller;
 use super::logs::{Position, read_log};
-use super::{Answer, Failure, Services, Shared};
+use super::{Answer, Failure, Local, Shared};
 use crate::api::{self, Hold, Job, Selection, Why};
+use crate::daemon::helm::ShuttingDown;
 use crate::daemon::record::Record;
-use crate::daemon::scheduler::ShuttingDown;
 use crate::daemon::store::Store;
 use crate::model::JobId;
 use crate::node::protocol::Program;
 use crate::node::wall_clock;
 
-impl Services {
+impl Local {
     async fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(Store) -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
-        let database = self.state.database();
+        let database = self.common.state.database();
         tokio::task::spawn_blocking(move || read(Store::reader(&database)?))
             .await?
             .context("cannot read the database")
@@ -50,7 +50,7 @@ impl Services {
 
     async fn own_job(&self, caller: Caller, id: JobId, to: &str) -> Result<Job, Failure> {
         let (owner, job) = self.job(id).await?;
-        caller.require_owner(self, (id, owner), to).await.map(|()| job)
+        caller.require_owner(&self.common, (id, owner), to).await.map(|()| job)
     }
 }
 
@@ -58,7 +58,7 @@ pub async fn list(
     State(services): Shared,
     Query(selection): Query<Selection>,
 ) -> Result<Response, Failure> {
-    let (wanted, database) = (selection.clone(), services.state.database());
+    let (wanted, database) = (selection.clone(), services.common.state.database());
     let mut jobs = services.scheduler.call(move |scheduler| scheduler.select_jobs(&wanted)).await?;
     let respond = |jobs: Vec<Job>| Json(Vec::from_iter(jobs.iter().rev())).into_response();
     if !selection.includes_ended() {
@@ -66,7 +66,7 @@ pub async fn list(
             .await
             .map_err(anyhow::Error::from)?);
     }
-    let merged = services.work(move || {
+    let merged = services.common.work(move || {
         let (most, known) = (
             selection.last.unwrap_or(usize::MAX),
             BTreeSet::from_iter(jobs.iter().map(|job| job.id)),
@@ -96,23 +96,7 @@ pub async fn wait(State(services): Shared, Path(id): Path<JobId>) -> Answer<Job>
 
 pub async fn why(State(services): Shared, Path(id): Path<JobId>) -> Answer<Why> {
     let (_, job) = services.job(id).await?;
-    let (policy, hearing) = services
-        .scheduler
-        .call(move |scheduler| (scheduler.policy_name(), scheduler.hearing(id)))
-        .await?;
-    let explained = match hearing {
-        Some((policy, briefing)) => services.work(move || briefing.explain(policy, id)).await?,
-        None => Ok(None),
-    };
-    let explanation_error = explained.as_ref().err().map(ToString::to_string);
-    Ok(Json(Why {
-        id,
-        state: job.state,
-        reason: job.reason,
-        policy,
-        explanation: explained.ok().flatten(),
-        explanation_error,
-    }))
+    services.common.explain(job).await
 }
 
 pub async fn program(
@@ -132,7 +116,7 @@ pub async fn log(
     Query(position): Query<Position>,
 ) -> Result<Vec<u8>, Failure> {
     services.own_job(caller, id, "read its log").await?;
-    read_log(&services.state.log(id), position).await
+    read_log(&services.common.state.log(id), position).await
 }
 
 pub async fn cancel(
@@ -174,7 +158,8 @@ pub async fn release(
 
 async fn set_hold(State(services): Shared, caller: Caller, id: JobId, is_on: bool) -> Answer<Job> {
     services.own_job(caller, id, "hold or release it").await?;
-    let hold = Hold { by: caller.name().await?, by_admin: caller.is_among(&services, &[]).await };
+    let hold =
+        Hold { by: caller.name().await?, by_admin: caller.is_among(&services.common, &[]).await };
     let done = services.scheduler.call(move |scheduler| scheduler.hold(id, hold, is_on)).await?;
     done.map_err(|error| Failure::new(StatusCode::CONFLICT, error))?;
     show(State(services), Path(id)).await

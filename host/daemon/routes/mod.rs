@@ -22,8 +22,10 @@ pub use failure::{Failure, as_json};
 use tokio::net::UnixListener;
 use tokio::sync::Semaphore;
 
+use super::helm::{self, Helm};
 use super::reload::LiveConfig;
 use super::scheduler::Handle;
+use super::serving::Server;
 use super::state_dir::StateDir;
 use super::swapper::Swapper;
 use crate::node::monitor::Monitor;
@@ -31,20 +33,34 @@ use crate::node::monitor::Monitor;
 /// Twice what Linux lets a command and its environment have by default.
 const BODY_BYTES: usize = 4 << 20;
 
-struct Services {
+/// What the routes need that every scheduler has.
+pub struct Services {
     config: Arc<LiveConfig>,
-    scheduler: Handle,
+    helm: helm::Handle<Helm>,
     state: Arc<StateDir>,
     swapper: Arc<Swapper>,
-    monitor: Monitor,
     /// Anyone may ask for an explanation or for all of history, so few are worked on at once.
     costly: Arc<Semaphore>,
 }
 
-type Shared = axum::extract::State<Arc<Services>>;
-type Answer<T> = Result<axum::Json<T>, Failure>;
+/// What those need that are only for this machine's.
+pub struct Local {
+    pub common: Arc<Services>,
+    pub scheduler: Handle,
+    pub server: Arc<Server>,
+    pub monitor: Monitor,
+}
+
+type Common = axum::extract::State<Arc<Services>>;
+type Shared = axum::extract::State<Arc<Local>>;
+pub type Answer<T> = Result<axum::Json<T>, Failure>;
 
 impl Services {
+    pub fn new(config: Arc<LiveConfig>, swapper: Arc<Swapper>) -> Arc<Self> {
+        let (helm, state) = (swapper.helm.clone(), swapper.state.clone());
+        Arc::new(Self { config, helm, state, swapper, costly: Arc::new(Semaphore::new(2)) })
+    }
+
     /// The permit goes with the work, which carries on if the client hangs up.
     async fn work<T: Send + 'static>(
         &self,
@@ -55,45 +71,44 @@ impl Services {
     }
 }
 
+impl Local {
+    pub fn router(self) -> Router {
+        Router::new()
+            .route("/v1/jobs", get(jobs::list).post(submission::submit))
+            .route("/v1/jobs/{id}", get(jobs::show))
+            .route("/v1/jobs/{id}/wait", get(jobs::wait))
+            .route("/v1/jobs/{id}/why", get(jobs::why))
+            .route("/v1/jobs/{id}/program", get(jobs::program))
+            .route("/v1/jobs/{id}/log", get(jobs::log))
+            .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
+            .route("/v1/jobs/{id}/hold", post(jobs::hold))
+            .route("/v1/jobs/{id}/release", post(jobs::release))
+            .route("/v1/cluster", get(about::cluster))
+            .route("/v1/node", get(gpus::node))
+            .route("/v1/drain", post(gpus::drain))
+            .route("/v1/resume", post(gpus::resume))
+            .route("/v1/gpus", get(gpus::list))
+            .route("/v1/gpus/{index}/ignore", post(gpus::ignore))
+            .route("/v1/services", get(services::list).post(services::add))
+            .route("/v1/services/profile", post(services::profile))
+            .route("/v1/services/remove", post(services::remove))
+            .route("/v1/services/{name}/profile", post(services::profile_again))
+            .route("/v1/services/{name}/log", get(services::log))
+            .with_state(Arc::new(self))
+    }
+}
+
+/// Serves a scheduler's own routes beside the common ones. `hint` is for a request for any other.
 pub async fn serve(
     listener: std::os::unix::net::UnixListener,
-    config: Arc<LiveConfig>,
-    swapper: Arc<Swapper>,
-    monitor: Monitor,
+    services: Arc<Services>,
+    own: Router,
+    hint: &'static str,
 ) -> anyhow::Result<()> {
-    let (scheduler, state) = (swapper.scheduler.clone(), swapper.state.clone());
-    let services = Arc::new(Services {
-        config,
-        scheduler,
-        state,
-        swapper,
-        monitor,
-        costly: Arc::new(Semaphore::new(2)),
-    });
     let router = Router::new()
-        .route("/v1/jobs", get(jobs::list).post(submission::submit))
-        .route("/v1/jobs/{id}", get(jobs::show))
-        .route("/v1/jobs/{id}/wait", get(jobs::wait))
-        .route("/v1/jobs/{id}/why", get(jobs::why))
-        .route("/v1/jobs/{id}/program", get(jobs::program))
-        .route("/v1/jobs/{id}/log", get(jobs::log))
-        .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
-        .route("/v1/jobs/{id}/hold", post(jobs::hold))
-        .route("/v1/jobs/{id}/release", post(jobs::release))
         .route("/v1/daemon", get(about::daemon))
-        .route("/v1/cluster", get(about::cluster))
-        .route("/v1/node", get(gpus::node))
-        .route("/v1/drain", post(gpus::drain))
-        .route("/v1/resume", post(gpus::resume))
-        .route("/v1/gpus", get(gpus::list))
-        .route("/v1/gpus/{index}/ignore", post(gpus::ignore))
         .route("/v1/shares", get(tenants::shares))
         .route("/v1/config/reload", post(tenants::reload))
-        .route("/v1/services", get(services::list).post(services::add))
-        .route("/v1/services/profile", post(services::profile))
-        .route("/v1/services/remove", post(services::remove))
-        .route("/v1/services/{name}/profile", post(services::profile_again))
-        .route("/v1/services/{name}/log", get(services::log))
         .route("/v1/policies", get(policy::list))
         .route("/v1/policy", get(policy::status).put(policy::choose))
         .route("/v1/policy/rollback", post(policy::rollback))
@@ -102,16 +117,14 @@ pub async fn serve(
         .route("/v1/policy/promote", post(shadow::promote))
         .route("/v1/policy/history", get(policy::history))
         .route("/v1/policy/journal", get(policy::journal))
-        .fallback(async || {
-            Failure::new(
-                StatusCode::NOT_FOUND,
-                "there is no such route; is the daemon older than this client?",
-            )
+        .with_state(services)
+        .merge(own)
+        .fallback(async move || {
+            Failure::new(StatusCode::NOT_FOUND, format!("there is no such route; {hint}"))
         })
         .layer(axum::middleware::from_fn(caller::admit))
         .layer(axum::middleware::map_response(failure::as_json))
-        .layer(DefaultBodyLimit::max(BODY_BYTES))
-        .with_state(services);
+        .layer(DefaultBodyLimit::max(BODY_BYTES));
     Ok(axum::serve(
         UnixListener::from_std(listener)?,
         router.into_make_service_with_connect_info::<caller::Peer>(),

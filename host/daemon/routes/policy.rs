@@ -10,16 +10,16 @@ use serde::Deserialize;
 
 use super::caller::Caller;
 use super::failure::parse;
-use super::{Answer, Failure, Services, Shared};
-use crate::api::{Available, Change, JournalPlace, PolicyStatus};
+use super::{Answer, Common, Failure, Services};
+use crate::api::{Available, Change, Job, JournalPlace, PolicyStatus, Why};
 use crate::daemon::swapper::Swap;
 use crate::sandbox::World;
 
-pub async fn status(State(services): Shared) -> Answer<PolicyStatus> {
-    Ok(Json(services.scheduler.call(|scheduler| scheduler.policy_status(World::Job)).await??))
+pub async fn status(State(services): Common) -> Answer<PolicyStatus> {
+    Ok(Json(services.helm.call(|helm| helm.policy_status(World::Job)).await??))
 }
 
-pub async fn list(State(services): Shared) -> Answer<Vec<Available>> {
+pub async fn list(State(services): Common) -> Answer<Vec<Available>> {
     let Json(status) = status(State(services.clone())).await?;
     let offices = [&status].into_iter().chain(status.serving.as_deref());
     let active: Vec<String> = offices.map(|office| office.active.identity.hash.clone()).collect();
@@ -28,7 +28,7 @@ pub async fn list(State(services): Shared) -> Answer<Vec<Available>> {
 }
 
 pub async fn choose(
-    State(services): Shared,
+    State(services): Common,
     Extension(caller): Extension<Caller>,
     body: Bytes,
 ) -> Answer<PolicyStatus> {
@@ -42,29 +42,25 @@ pub struct Which {
 }
 
 pub async fn rollback(
-    State(services): Shared,
+    State(services): Common,
     Extension(caller): Extension<Caller>,
     Query(Which { world }): Query<Which>,
 ) -> Answer<PolicyStatus> {
     services.swap(caller, Swap::Back(world.unwrap_or(World::Job))).await
 }
 
-pub async fn history(State(services): Shared) -> Answer<VecDeque<Change>> {
-    Ok(Json(services.scheduler.call(|scheduler| scheduler.changes().clone()).await?))
+pub async fn history(State(services): Common) -> Answer<VecDeque<Change>> {
+    Ok(Json(services.helm.call(|helm| helm.changes().clone()).await?))
 }
 
 /// Answers once the journal holds every call so far.
 pub async fn journal(
-    State(services): Shared,
+    State(services): Common,
     Extension(caller): Extension<Caller>,
 ) -> Answer<JournalPlace> {
     caller.require_admin(&services, "read the journal").await?;
     let (flushed, done) = tokio::sync::oneshot::channel();
-    if !services
-        .scheduler
-        .call(|scheduler| scheduler.flush_journal(|is_open| _ = flushed.send(is_open)))
-        .await?
-    {
+    if !services.helm.call(|helm| helm.flush_journal(|is_open| _ = flushed.send(is_open))).await? {
         return Err(Failure::new(
             StatusCode::NOT_FOUND,
             "no journal is kept, since `journal_mib` is 0",
@@ -77,6 +73,18 @@ pub async fn journal(
 }
 
 impl Services {
+    pub async fn explain(&self, Job { id, state, reason, .. }: Job) -> Answer<Why> {
+        let (policy, hearing) =
+            self.helm.call(move |helm| (helm.policy_name(), helm.hearing(id))).await?;
+        let explained = match hearing {
+            Some((policy, briefing)) => self.work(move || briefing.explain(policy, id)).await?,
+            None => Ok(None),
+        };
+        let explanation_error = explained.as_ref().err().map(ToString::to_string);
+        let explanation = explained.ok().flatten();
+        Ok(Json(Why { id, state, reason, policy, explanation, explanation_error }))
+    }
+
     pub(super) async fn swap(&self, caller: Caller, swap: Swap) -> Answer<PolicyStatus> {
         caller.require_admin(self, "change the policy").await?;
         let swapped = self.swapper.clone().swap(swap, Some(caller.name().await?)).await;

@@ -10,7 +10,7 @@ use axum::{Extension, Json};
 use super::caller::Caller;
 use super::failure::parse;
 use super::logs::{Position, read_log};
-use super::{Answer, Failure, Services, Shared};
+use super::{Answer, Failure, Local, Shared};
 use crate::api::{Measured, Names, ServiceFile, Serving};
 use crate::daemon::serving::definition::Origin;
 use crate::serving;
@@ -19,7 +19,7 @@ pub async fn list(
     State(services): Shared,
     Extension(caller): Extension<Caller>,
 ) -> Answer<Serving> {
-    Ok(Json(services.swapper.server.status(caller.is_among(&services, &[]).await)))
+    Ok(Json(services.server.status(caller.is_among(&services.common, &[]).await)))
 }
 
 pub async fn add(
@@ -29,10 +29,10 @@ pub async fn add(
 ) -> Answer<Names> {
     let (file, origin) = read_file(&services, caller, &body).await?;
     let (swapper, policy) =
-        (services.swapper.clone(), services.config.get().serving_policy.clone());
+        (services.common.swapper.clone(), services.common.config.get().serving_policy.clone());
     to_the_end(async move {
         swapper.ensure_serving(policy).await?;
-        Ok(Names { names: swapper.server.add(&file, &origin).await? })
+        Ok(Names { names: services.server.add(&file, &origin).await? })
     })
     .await
 }
@@ -43,7 +43,7 @@ pub async fn profile(
     body: Bytes,
 ) -> Answer<Vec<Measured>> {
     let ((file, origin), server) =
-        (read_file(&services, caller, &body).await?, services.swapper.server.clone());
+        (read_file(&services, caller, &body).await?, services.server.clone());
     to_the_end(async move { server.profile(&file, &origin).await }).await
 }
 
@@ -52,8 +52,8 @@ pub async fn profile_again(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
 ) -> Answer<Vec<Measured>> {
-    caller.require_admin(&services, "profile a service").await?;
-    let server = services.swapper.server.clone();
+    caller.require_admin(&services.common, "profile a service").await?;
+    let server = services.server.clone();
     to_the_end(async move { server.profile_again(&name).await }).await
 }
 
@@ -62,8 +62,8 @@ pub async fn remove(
     Extension(caller): Extension<Caller>,
     body: Bytes,
 ) -> Answer<Names> {
-    caller.require_admin(&services, "remove a service").await?;
-    let (Names { names }, server) = (parse(&body)?, services.swapper.server.clone());
+    caller.require_admin(&services.common, "remove a service").await?;
+    let (Names { names }, server) = (parse(&body)?, services.server.clone());
     to_the_end(async move { Ok(Names { names: server.remove(names).await? }) }).await
 }
 
@@ -73,10 +73,10 @@ pub async fn log(
     Path(name): Path<String>,
     Query(position): Query<Position>,
 ) -> Result<Vec<u8>, Failure> {
-    caller.require_admin(&services, "read a service's log").await?;
+    caller.require_admin(&services.common, "read a service's log").await?;
     // One that failed to be added has a log too. A name cannot lead out of the directory.
-    let path = services.state.service_log(&name);
-    if name.contains('/') || !(services.swapper.server.has_model(&name) || path.exists()) {
+    let path = services.common.state.service_log(&name);
+    if name.contains('/') || !(services.server.has_model(&name) || path.exists()) {
         return Err(Failure::new(
             StatusCode::NOT_FOUND,
             "no service or prefix has that name; `hotberth service list` shows them",
@@ -86,11 +86,11 @@ pub async fn log(
 }
 
 async fn read_file(
-    services: &Arc<Services>,
+    services: &Arc<Local>,
     caller: Caller,
     body: &[u8],
 ) -> Result<(serving::Services, Origin), Failure> {
-    caller.require_admin(services, "start a service's workers").await?;
+    caller.require_admin(&services.common, "start a service's workers").await?;
     let ServiceFile { text, directory, environment } = parse(body)?;
     if !directory.as_path().is_absolute() {
         return Err(Failure::invalid("`directory` must be an absolute path"));

@@ -7,13 +7,13 @@ use axum::{Extension, Json};
 
 use super::caller::Caller;
 use super::failure::parse;
-use super::{Answer, Failure, Shared};
+use super::{Answer, Common, Failure};
 use crate::api::{Choice, PolicyStatus, ShadowReport};
-use crate::daemon::scheduler::NO_SHADOW;
+use crate::daemon::helm::NO_SHADOW;
 use crate::daemon::swapper::Swap;
 
-pub async fn report(State(services): Shared) -> Answer<ShadowReport> {
-    let shadow = services.scheduler.call(|scheduler| scheduler.shadow()).await?;
+pub async fn report(State(services): Common) -> Answer<ShadowReport> {
+    let shadow = services.helm.call(|helm| helm.shadow()).await?;
     let (status, notebook) =
         shadow.ok_or_else(|| Failure::new(StatusCode::NOT_FOUND, NO_SHADOW))?;
     let findings = services.work(move || notebook.open().clone()).await?;
@@ -21,7 +21,7 @@ pub async fn report(State(services): Shared) -> Answer<ShadowReport> {
 }
 
 pub async fn begin(
-    State(services): Shared,
+    State(services): Common,
     Extension(caller): Extension<Caller>,
     body: Bytes,
 ) -> Answer<PolicyStatus> {
@@ -29,14 +29,14 @@ pub async fn begin(
 }
 
 pub async fn end(
-    State(services): Shared,
+    State(services): Common,
     Extension(caller): Extension<Caller>,
 ) -> Answer<PolicyStatus> {
     services.swap(caller, Swap::Shadow(None)).await
 }
 
 pub async fn promote(
-    State(services): Shared,
+    State(services): Common,
     Extension(caller): Extension<Caller>,
 ) -> Answer<PolicyStatus> {
     services.swap(caller, Swap::Promote).await

@@ -32,8 +32,8 @@ pub async fn submit(
     body: Bytes,
 ) -> Answer<Receipt> {
     let submission: Submission = parse(&body)?;
-    let config = services.config.get();
-    if submission.urgent && !caller.is_among(&services, &config.urgent_users).await {
+    let config = services.common.config.get();
+    if submission.urgent && !caller.is_among(&services.common, &config.urgent_users).await {
         return Err(Failure::forbidden(
             "you may not submit urgent jobs; `urgent_users` in the daemon's configuration says who may",
         ));

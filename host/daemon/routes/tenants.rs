@@ -5,7 +5,7 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 
 use super::caller::Caller;
-use super::{Answer, Failure, Shared};
+use super::{Answer, Common, Failure};
 use crate::api::{Reloaded, Share};
 use crate::model::Span;
 
@@ -18,18 +18,18 @@ pub struct Window {
     window_s: Option<f64>,
 }
 
-pub async fn shares(State(services): Shared, Query(asked): Query<Window>) -> Answer<Vec<Share>> {
+pub async fn shares(State(services): Common, Query(asked): Query<Window>) -> Answer<Vec<Share>> {
     let window = asked.window_s.map_or(Some(Span::DAY), Span::from_secs_f64);
     let window = window.filter(|&window| window <= MAX_WINDOW).ok_or_else(|| {
         Failure::invalid(format!(
             "the window must be from 0 to {MAX_WINDOW}, as far back as accounts go"
         ))
     })?;
-    Ok(Json(services.scheduler.call(move |scheduler| scheduler.shares(window)).await?))
+    Ok(Json(services.helm.call(move |helm| helm.shares(window)).await?))
 }
 
 pub async fn reload(
-    State(services): Shared,
+    State(services): Common,
     Extension(caller): Extension<Caller>,
 ) -> Answer<Reloaded> {
     caller.require_admin(&services, "reload the configuration").await?;

@@ -8,28 +8,27 @@ use crate::engine::{Effect, Warrant};
 use crate::model::{Job, JobId, Outcome, PastJob, Phase, Throttle};
 use crate::node::attempt::Wish;
 use crate::node::ports;
-use crate::sandbox::World;
 
 impl Scheduler {
     /// Following one may bring about more.
     pub(super) fn follow_effects(&mut self) {
-        let mut effects = Vec::new();
-        self.engine.drain_effects(&mut effects);
-        while !effects.is_empty() {
-            effects.drain(..).for_each(|effect| self.follow_effect(effect));
-            self.engine.drain_effects(&mut effects);
+        loop {
+            let effects = self.helm.take_effects();
+            if effects.is_empty() {
+                break;
+            }
+            effects.into_iter().for_each(|effect| self.follow_effect(effect));
         }
     }
 
     fn follow_effect(&mut self, effect: Effect) {
-        self.metrics.note_effect(&effect);
         match effect {
             Effect::Stop { job, .. } | Effect::Kill(job) if self.call_off_launch(job) => {
                 self.take_back(job, None);
             }
             Effect::Launch { job, warrant } => self.begin_run(&job, warrant),
             Effect::Stop { job, mode, epoch_wait, warrant } => {
-                let now = self.engine.now();
+                let now = self.helm.engine.now();
                 tracing::info!(%job, policy = warrant.policy.name, %mode, "stopping: {}", warrant.reason);
                 if let Some(record) = self.record(job) {
                     record.progress.stopping = Some(mode);
@@ -61,28 +60,13 @@ impl Scheduler {
             Effect::Changed(job) => self.mirror(&job),
             Effect::Ended(past) => self.conclude(&past),
             Effect::Weighed(tenant) => self.unsaved.weights.push(Weighing {
-                at: self.engine.now(),
+                at: self.helm.engine.now(),
                 tenant: tenant.name.clone(),
                 weight: tenant.weight,
             }),
-            Effect::Rejected(rejection) => {
-                tracing::warn!("a plan was rejected: {}", rejection.detail)
-            }
-            Effect::Ejected(ejection) => {
-                self.journal.iter_mut().for_each(|journal| journal.add_ejection(&ejection));
-                self.note_ejection(World::Job, *ejection, self.seating())
-            }
             Effect::Saved(policy) => _ = self.unsaved.blobs.insert(policy),
-            Effect::Train(lesson) => self.train(lesson),
-            Effect::Installed(identity, recipe) => self
-                .journal
-                .iter_mut()
-                .zip(recipe)
-                .for_each(|(journal, recipe)| journal.begin(&identity, recipe)),
-            Effect::Consulted(call) => {
-                self.journal.iter_mut().for_each(|journal| journal.add_call(call.clone()))
-            }
-            Effect::Glimpse(glimpse) => self.feed_shadow(glimpse),
+            // The helm has kept the rest for itself.
+            _ => {}
         }
     }
 
@@ -117,7 +101,7 @@ impl Scheduler {
         };
         let (port, boot_id) = (ports::pick(given_out), self.boot_id.clone());
         let queued = self.jobs.get(&job.id).map(|record| record.waiting_since(run.start_s));
-        queued.into_iter().for_each(|queued| self.metrics.note_start(run.start_s - queued));
+        queued.into_iter().for_each(|queued| self.helm.metrics.note_start(run.start_s - queued));
         let Some(record) = self.record(job.id) else { return };
         let progress = &mut record.progress;
         progress.runs.push(run);

@@ -56,7 +56,7 @@ impl Scheduler {
         };
         let (line, wishes) = unbounded_channel();
         self.lines.insert(job, line);
-        self.runtime.spawn(attempt.follow(origin, wishes));
+        self.helm.runtime.spawn(attempt.follow(origin, wishes));
     }
 
     fn watch(&self, job: JobId, just_started: bool) {
@@ -69,7 +69,7 @@ impl Scheduler {
         let start = RunStart {
             // The monitor goes by the wall clock, as the driver does.
             at: crate::model::Time(
-                crate::node::wall_clock().0.saturating_sub((self.clock.now() - run.start_s).0),
+                crate::node::wall_clock().0.saturating_sub((self.helm.clock.now() - run.start_s).0),
             ),
             resumed: just_started && progress.preemptions > 0,
             bytes_read_before: progress
@@ -124,8 +124,8 @@ impl Scheduler {
             needs_daemon: false,
             time_limit: record.request.time_limit,
             grace: record.request.grace,
-            cuda_library: self.config.cuda_library.clone(),
-            freeze_timeout: self.config.freeze_timeout,
+            cuda_library: self.helm.config.cuda_library.clone(),
+            freeze_timeout: self.helm.config.freeze_timeout,
         })
     }
 

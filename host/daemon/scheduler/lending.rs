@@ -94,7 +94,7 @@ impl Scheduler {
         if assets.is_empty() {
             return;
         }
-        let jobs = self.engine.cluster().jobs.values();
+        let jobs = self.helm.engine.cluster().jobs.values();
         let holders: Vec<Arc<Job>> =
             jobs.filter(|job| job.status.held_since.is_some()).cloned().collect();
         self.lending.next_look = None;
@@ -128,7 +128,8 @@ impl Scheduler {
                 _ => Offer::Unusable,
             };
             let will_yield = |job: &Arc<Job>| {
-                job.status.phase == Phase::Stopping || self.engine.evictable_from(job).is_some()
+                job.status.phase == Phase::Stopping
+                    || self.helm.engine.evictable_from(job).is_some()
             };
             match (offer, ticket, on_it().all(will_yield)) {
                 (Offer::Busy, None, false) => stuck.push(asset),
@@ -165,13 +166,13 @@ impl Scheduler {
     fn review_cores(&mut self, cores: &[usize], holders: &[Arc<Job>]) -> Offers {
         let assets = || cores.iter().map(|&core| Asset::Core(core));
         let claimed = assets().filter(|&asset| self.lending.is_claimed(asset)).count() as u32;
-        self.engine.lend_cores(NodeId(0), claimed);
-        let left = self.engine.cluster().node(NodeId(0)).cpus.unwrap_or(u32::MAX);
+        self.helm.engine.lend_cores(NodeId(0), claimed);
+        let left = self.helm.engine.cluster().node(NodeId(0)).cpus.unwrap_or(u32::MAX);
         let held = |job: &Arc<Job>| job.status.allocation.iter().map(|slot| slot.cpus).sum::<u32>();
         let staying =
             || holders.iter().filter(|job| job.status.phase == Phase::Running && held(job) > 0);
         if staying().map(held).sum::<u32>() > left {
-            let latest = staying().rfind(|job| self.engine.evictable_from(job).is_some());
+            let latest = staying().rfind(|job| self.helm.engine.evictable_from(job).is_some());
             latest.into_iter().for_each(|job| self.evict(job));
         }
         let spare = left.checked_sub(holders.iter().map(held).sum());
@@ -188,16 +189,16 @@ impl Scheduler {
     }
 
     fn evict(&mut self, job: &Job) {
-        let later = self.engine.evict(job.id);
+        let later = self.helm.engine.evict(job.id);
         self.lending.next_look = later.into_iter().chain(self.lending.next_look).min();
     }
 
     fn review_pressure(&self) {
-        let (cluster, records) = (self.engine.cluster(), self.engine.records());
+        let (cluster, records) = (self.helm.engine.cluster(), self.helm.engine.records());
         let wants_cores = |job: &Arc<Job>| {
             job.status.phase == Phase::Waiting && job.request.gpus == 0 && job.request.cpus > 0
         };
-        let in_use = records.memory_traffic.get(&NodeId(0)).zip(self.config.mem_bw_gbs);
+        let in_use = records.memory_traffic.get(&NodeId(0)).zip(self.helm.config.mem_bw_gbs);
         let pressure = Pressure {
             cpu_jobs_wait: cluster.jobs.values().any(wants_cores),
             memory: in_use

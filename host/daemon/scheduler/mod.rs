@@ -7,110 +7,41 @@ mod effects;
 mod launch;
 mod lending;
 mod news;
-mod office;
-mod overview;
 mod parking;
 mod pinning;
-mod policies;
 mod recovery;
 mod requests;
-mod shadowing;
-mod tenants;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
 
-use anyhow::Result;
 pub use lending::{Asset, Offer, Offers, Pressure, Ticket};
-pub use office::Seating;
-pub use overview::{Glance, Overview};
-pub use policies::Cause;
 pub use recovery::Parts;
 pub use requests::{Batch, SubmitError};
-pub use shadowing::NO_SHADOW;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
-use super::config::Config;
-use super::metrics::Metrics;
+use super::helm::{self, Helm, Inbox};
 use super::record::Record;
 use super::state_dir::StateDir;
 use super::store::{Changes, Store, Weighing};
-use crate::api::{Change, Drain};
-use crate::engine::Engine;
-use crate::journal::Journal;
+use crate::api::Drain;
 use crate::model::{JobId, Span, Time};
 use crate::node::attempt::{self, Files, Wish};
 use crate::node::cgroup::Cgroup;
 use crate::node::device::Device;
 use crate::node::sampler::GpuState;
-use crate::node::wall_clock;
-use crate::sandbox::World;
 
 /// How many requests may share one decision and one write.
 const BATCH: usize = 256;
 const RETRY: Span = Span::from_secs(1);
 
-/// Returns what to do once its consequences are stored.
-type Task = Box<dyn FnOnce(&mut Scheduler) -> Box<dyn FnOnce() + Send> + Send>;
-
-#[derive(Clone)]
-pub struct Handle(mpsc::Sender<Task>);
-pub struct Inbox(mpsc::Receiver<Task>);
-
-#[derive(Debug, thiserror::Error)]
-#[error("it is shutting down")]
-pub struct ShuttingDown;
-
-pub fn channel() -> (Handle, Inbox) {
-    let (handle, inbox) = mpsc::channel();
-    (Handle(handle), Inbox(inbox))
-}
-
-impl Handle {
-    /// Answers after the policy has acted on whatever the call changed.
-    pub async fn call<T: Send + 'static>(
-        &self,
-        call: impl FnOnce(&mut Scheduler) -> T + Send + 'static,
-    ) -> Result<T> {
-        let (reply, answer) = oneshot::channel();
-        _ = self.0.send(Box::new(move |scheduler| {
-            let value = call(scheduler);
-            Box::new(move || _ = reply.send(value))
-        }));
-        answer.await.map_err(|_| ShuttingDown.into())
-    }
-
-    pub fn tell(&self, call: impl FnOnce(&mut Scheduler) + Send + 'static) {
-        _ = self.0.send(Box::new(move |scheduler| {
-            call(scheduler);
-            Box::new(|| ())
-        }));
-    }
-}
-
-/// The wall clock at the start, advanced by a clock that never jumps.
-#[derive(Clone, Copy)]
-pub struct Clock(Time, Instant);
-
-impl Clock {
-    fn starting_no_earlier_than(time: Time) -> Self {
-        Self(wall_clock().max(time), Instant::now())
-    }
-
-    pub fn now(self) -> Time {
-        self.0 + Span::from(self.1.elapsed())
-    }
-}
+pub type Handle = helm::Handle<Scheduler>;
 
 /// What the database does not know yet.
 #[derive(Default)]
 struct Unsaved {
     jobs: BTreeSet<JobId>,
-    policies: bool,
-    history: Vec<Change>,
     blobs: BTreeSet<String>,
     weights: Vec<Weighing>,
     /// Why the last write failed.
@@ -129,9 +60,7 @@ enum Deed {
 }
 
 pub struct Scheduler {
-    engine: Engine,
-    clock: Clock,
-    config: Arc<Config>,
+    pub helm: Helm,
     state: Arc<StateDir>,
     store: Store,
     /// Active jobs, and ended ones until they are stored.
@@ -141,12 +70,6 @@ pub struct Scheduler {
     /// Launches that the host could not make, with when to try again.
     postponed: BTreeMap<JobId, Time>,
     waiters: BTreeMap<JobId, Vec<oneshot::Sender<()>>>,
-    offices: BTreeMap<World, office::Office>,
-    /// Of the policies.
-    history: VecDeque<Change>,
-    shadow: Option<shadowing::Shadowing>,
-    journal: Option<Journal>,
-    metrics: Metrics,
     /// The jobs that wait for each to complete.
     followers: BTreeMap<JobId, Vec<JobId>>,
     /// By UUID, or [`parking::NODE`].
@@ -156,8 +79,6 @@ pub struct Scheduler {
     /// To the attempts that are being followed.
     lines: BTreeMap<JobId, UnboundedSender<Wish>>,
     context: attempt::Context,
-    handle: Handle,
-    runtime: tokio::runtime::Handle,
     cgroup: Option<Cgroup>,
     has_cpusets: bool,
     /// Those that jobs and serving can be given.
@@ -170,10 +91,11 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn run(mut self, Inbox(inbox): Inbox) {
+    pub fn run(mut self, inbox: &Inbox<Self>) {
         while !self.stopped {
-            let retry = self.unsaved.failure.as_ref().map(|_| self.engine.now() + RETRY);
+            let retry = self.unsaved.failure.as_ref().map(|_| self.helm.engine.now() + RETRY);
             let wake = self
+                .helm
                 .engine
                 .next_wake()
                 .into_iter()
@@ -181,29 +103,20 @@ impl Scheduler {
                 .chain(self.lending.next_look)
                 .chain(self.postponed.values().copied())
                 .min();
-            let first = match inbox
-                .recv_timeout(wake.map_or(Duration::MAX, |wake| (wake - self.clock.now()).into()))
-            {
-                Err(RecvTimeoutError::Disconnected) => break,
-                received => received.ok(),
+            let Some(tasks) = inbox.receive(wake.map(|wake| wake - self.helm.clock.now())) else {
+                break;
             };
-            self.engine.advance(self.clock.now());
+            self.helm.catch_up();
             let mut replies = Vec::new();
-            for task in first.into_iter().chain(inbox.try_iter()).take(BATCH) {
+            for task in tasks.take(BATCH) {
                 replies.push(task(&mut self));
                 self.follow_effects();
             }
             self.settle();
             replies.into_iter().for_each(|reply| reply());
         }
-        let (flushed, done) = mpsc::channel();
-        self.flush_journal(move |_| _ = flushed.send(()));
-        _ = done.recv_timeout(RETRY.into());
+        self.helm.close();
         self.store.close();
-    }
-
-    pub fn clock(&self) -> Clock {
-        self.clock
     }
 
     pub fn devices(&self) -> Vec<Device> {
@@ -217,20 +130,14 @@ impl Scheduler {
     }
 
     fn settle(&mut self) {
-        let (calls, mut took) = (self.metrics.policy_calls(), Duration::ZERO);
         if !self.stopped {
             self.review_lending();
-            let started = Instant::now();
-            self.engine.schedule();
-            took = started.elapsed();
+            self.helm.schedule();
             self.review_lending();
         }
         self.follow_effects();
-        if self.metrics.policy_calls() > calls {
-            self.metrics.note_decision(took);
-        }
         self.review_pins();
-        let (saved, now) = (self.save().is_ok(), self.engine.now());
+        let (saved, now) = (self.save().is_ok(), self.helm.engine.now());
         self.deeds.extend(
             self.postponed.extract_if(.., |_, due| *due <= now).map(|(job, _)| Deed::Launch(job)),
         );
@@ -244,26 +151,27 @@ impl Scheduler {
 
     /// What cannot be written now is kept, and tried again.
     fn save(&mut self) -> Result<(), String> {
-        let Unsaved { jobs, policies, history, blobs, weights, failure } = &self.unsaved;
+        let Unsaved { jobs, blobs, weights, failure } = &self.unsaved;
+        let helm::Unsaved { appointments, history } = &self.helm.unsaved;
         if jobs.is_empty()
-            && !policies
+            && !appointments
             && history.is_empty()
             && blobs.is_empty()
             && weights.is_empty()
         {
             return Ok(());
         }
-        let records = self.engine.records();
+        let records = self.helm.engine.records();
         let changes = Changes {
             jobs: jobs.iter().filter_map(|id| self.jobs.get(id)).collect(),
-            policies: policies.then(|| self.appointments()),
+            policies: appointments.then(|| self.helm.appointments()),
             history,
             weights,
             blobs: blobs
                 .iter()
                 .filter_map(|name| Some((name.as_str(), records.blobs.get(name)?.as_ref())))
                 .collect(),
-            oldest_kept: records.next_sequence().saturating_sub(self.config.keep_jobs.into()),
+            oldest_kept: records.next_sequence().saturating_sub(self.helm.config.keep_jobs.into()),
         };
         let forgotten = match self.store.write(&changes) {
             Ok(forgotten) => forgotten,
@@ -279,6 +187,7 @@ impl Scheduler {
         if failure.is_some() {
             tracing::info!("the database can be written again");
         }
+        self.helm.unsaved = helm::Unsaved::default();
         for id in std::mem::take(&mut self.unsaved).jobs {
             if self.jobs.get(&id).is_some_and(|record| record.progress.ending.is_some()) {
                 self.jobs.remove(&id);
@@ -286,7 +195,8 @@ impl Scheduler {
         }
         if !forgotten.is_empty() {
             let state = self.state.clone();
-            self.runtime
+            self.helm
+                .runtime
                 .spawn_blocking(move || forgotten.into_iter().for_each(|job| state.clear(job)));
         }
         Ok(())

@@ -23,18 +23,18 @@ impl Scheduler {
     pub(super) fn take_findings(&mut self, findings: Findings) {
         findings.gpus.into_iter().for_each(|(gpu, state)| self.set_gpu(gpu, state));
         let Some(Sample { jobs, memory_gbs }) = findings.sample else { return };
-        self.engine.observe_memory_traffic(NodeId(0), memory_gbs);
+        self.helm.engine.observe_memory_traffic(NodeId(0), memory_gbs);
         for (job, profile, mut load) in jobs {
             self.amend_profile(job, |known| {
                 *known = Profile { stop_cost: known.stop_cost, progress: known.progress, ..profile }
             });
             // A resize may have crossed the sample.
-            let held = self.engine.job(job).map(|job| job.status.cpus());
+            let held = self.helm.engine.job(job).map(|job| job.status.cpus());
             load.stint.take_if(|stint| Some(stint.cpus) != held);
-            self.engine.observe_load(job, |known| *known = load);
+            self.helm.engine.observe_load(job, |known| *known = load);
         }
-        if self.engine.now() - self.profiles_saved >= SAVE_PROFILES {
-            self.profiles_saved = self.engine.now();
+        if self.helm.engine.now() - self.profiles_saved >= SAVE_PROFILES {
+            self.profiles_saved = self.helm.engine.now();
             self.unsaved.jobs.extend(self.lines.keys());
         }
     }
@@ -58,7 +58,7 @@ impl Scheduler {
             && self.drain_of(index).is_none()
             && !self.lending.withheld.contains(&index);
         let gpu = Gpu { model: device.model.clone(), memory, ready };
-        self.engine.set_gpu(GpuId { node: NodeId(0), index: index as u32 }, gpu);
+        self.helm.engine.set_gpu(GpuId { node: NodeId(0), index: index as u32 }, gpu);
     }
 
     fn amend_profile(&mut self, job: JobId, change: impl FnOnce(&mut Profile)) {
@@ -69,7 +69,7 @@ impl Scheduler {
         };
         let profile = record.progress.profile.get_or_insert_with(|| Arc::new(Profile::blank()));
         change(Arc::make_mut(profile));
-        self.engine.observe(job, profile.clone());
+        self.helm.engine.observe(job, profile.clone());
     }
 
     pub(super) fn take_news(&mut self, job: JobId, news: News) {
@@ -89,7 +89,7 @@ impl Scheduler {
         };
         match news {
             News::Progress { milestone, ago } => {
-                let reported = Time(self.engine.now().0.saturating_sub(ago.0));
+                let reported = Time(self.helm.engine.now().0.saturating_sub(ago.0));
                 let run_start = record.progress.runs.last().map_or(reported, |run| run.start_s);
                 self.amend_profile(job, |profile| {
                     profile.progress =
@@ -113,7 +113,7 @@ impl Scheduler {
             News::FreezeFailed(reason) => {
                 tracing::warn!(%job, "cannot freeze it: {reason}");
                 self.remark(job, format!("it could not be frozen, and runs on: {reason}"));
-                self.engine.stop_failed(job);
+                self.helm.engine.stop_failed(job);
             }
             News::DriverSilent => {
                 self.gpus_of(record).into_iter().for_each(|gpu| {
@@ -132,21 +132,21 @@ impl Scheduler {
         let Some(record) = self.record(job) else { return };
         record.progress.runs.pop_if(|run| run.end_s.is_none());
         (record.progress.frozen, record.progress.remark) = (frozen, still_frozen);
-        self.engine.paused(job, Pause { preempted: false, frozen });
+        self.helm.engine.paused(job, Pause { preempted: false, frozen });
     }
 
     fn preempted(&mut self, job: JobId, frozen: bool, awaited_epoch: Span) {
-        let stopping = self.engine.job(job).filter(|job| job.status.phase == Phase::Stopping);
+        let stopping = self.helm.engine.job(job).filter(|job| job.status.phase == Phase::Stopping);
         // A stop that an earlier daemon began took a time that we do not know.
         if let Some(since) =
-            stopping.map(|job| job.status.since).filter(|&since| since > self.clock.0)
+            stopping.map(|job| job.status.since).filter(|&since| since > self.helm.clock.started())
         {
-            let cost = self.engine.now() - since - awaited_epoch;
+            let cost = self.helm.engine.now() - since - awaited_epoch;
             self.amend_profile(job, |profile| profile.stop_cost = Some(cost));
         }
         self.record(job).into_iter().for_each(|record| record.progress.frozen = frozen);
-        self.metrics.note_preemption();
-        self.engine.paused(job, Pause { preempted: true, frozen });
+        self.helm.metrics.note_preemption();
+        self.helm.engine.paused(job, Pause { preempted: true, frozen });
     }
 
     /// Whatever its exit code, a job that the machine's shutdown ended has not finished.
@@ -161,7 +161,7 @@ impl Scheduler {
         }
         self.end_attempt(job);
         self.remark(job, reason.into());
-        self.engine.paused(job, Pause { preempted: false, frozen: false });
+        self.helm.engine.paused(job, Pause { preempted: false, frozen: false });
     }
 
     /// The job keeps its place, since any other would fare no better there.
@@ -169,7 +169,7 @@ impl Scheduler {
         match self.jobs.get_mut(&job).filter(|record| record.state() == State::Running) {
             Some(record) => {
                 record.progress.remark = Some(format!("its launch waits: {reason}"));
-                self.postponed.insert(job, self.engine.now() + RETRY);
+                self.postponed.insert(job, self.helm.engine.now() + RETRY);
             }
             None => self.take_back(job, None),
         }
@@ -190,7 +190,7 @@ impl Scheduler {
             });
         }
         self.end_attempt(job);
-        let (started, now) = (self.clock.0, self.engine.now());
+        let (started, now) = (self.helm.clock.started(), self.helm.engine.now());
         let Some(record) = self.record(job) else { return };
         if exit.at < started {
             record.close_run(exit.at.min(now));
@@ -214,7 +214,7 @@ impl Scheduler {
         let outcome = if failure.is_none() { Outcome::Completed } else { Outcome::Failed };
         record.progress.exit_code = exit.code.or(exit.signal.map(|signal| 128 + signal));
         record.progress.remark = failure;
-        self.engine.end(job, outcome);
+        self.helm.engine.end(job, outcome);
     }
 
     pub(super) fn end_attempt(&mut self, job: JobId) {

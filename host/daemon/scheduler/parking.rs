@@ -39,8 +39,8 @@ impl Scheduler {
         if self.parking_reason(id, &record.progress).is_none() {
             return self.unpark(id);
         }
-        let now = self.engine.now();
-        if self.engine.withdraw(id) {
+        let now = self.helm.engine.now();
+        if self.helm.engine.withdraw(id) {
             self.record(id)
                 .into_iter()
                 .for_each(|record| record.progress.absences.push((now, None)));
@@ -48,10 +48,19 @@ impl Scheduler {
     }
 
     pub(super) fn unpark(&mut self, id: JobId) {
-        let now = self.engine.now();
+        let now = self.helm.engine.now();
         let Some(record) = self.jobs.get(&id).filter(|record| record.is_parked()) else { return };
-        self.engine.enqueue(id, record.submitted, record.request.clone(), self.status_of(record));
-        record.progress.profile.iter().for_each(|profile| self.engine.observe(id, profile.clone()));
+        self.helm.engine.enqueue(
+            id,
+            record.submitted,
+            record.request.clone(),
+            self.status_of(record),
+        );
+        record
+            .progress
+            .profile
+            .iter()
+            .for_each(|profile| self.helm.engine.observe(id, profile.clone()));
         let absence = self.record(id).and_then(|record| record.progress.absences.last_mut());
         absence.into_iter().for_each(|(_, until)| *until = Some(now));
     }
@@ -98,7 +107,7 @@ impl Scheduler {
             } else {
                 record.progress.let_down_by = Some((leader, outcome));
                 self.unpark(id);
-                self.engine.cancel(id);
+                self.helm.engine.cancel(id);
             }
         }
     }

@@ -22,7 +22,7 @@ impl Scheduler {
         let is_ours = |core: &usize| !self.lending.is_lent(Asset::Core(*core));
         let available: Vec<usize> = self.cores.iter().copied().filter(is_ours).collect();
         let claim = |&id| {
-            let (job, record) = (self.engine.job(id)?, self.jobs.get(&id)?);
+            let (job, record) = (self.helm.engine.job(id)?, self.jobs.get(&id)?);
             let devices = job.gpu_ids().map(|gpu| &self.gpus[gpu.index as usize].0);
             let claim = Claim {
                 count: job.status.cpus() as usize,

@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::office::Office;
-use super::{Clock, Deed, Handle, Scheduler, Unsaved};
+use super::{Deed, Handle, Scheduler, Unsaved};
 use crate::daemon::config::Config;
-use crate::daemon::library::{Either, Loaded};
+use crate::daemon::helm::{Clock, Helm};
+use crate::daemon::library::Loaded;
 use crate::daemon::machine::Machine;
 use crate::daemon::record::Record;
 use crate::daemon::state_dir::StateDir;
-use crate::daemon::store::{Appointment, Contents, Store, Weighing};
+use crate::daemon::store::{Contents, Store, Weighing};
 use crate::engine::{Daybook, Engine, Ledger};
 use crate::journal::Journal;
 use crate::model::{JobId, Mib, Node, NodeId, Phase, Slot, Status, Throttle, Time};
@@ -70,7 +70,6 @@ impl Scheduler {
         let bandwidth = machine.bandwidth(&config, state.prefix())?;
         let (mut engine, clock) = remember(&config, machine.node(&config, &bandwidth), &contents);
         engine.records_mut().blobs.extend(contents.blobs);
-        engine.keep_minutes();
 
         let sampler = Sampler::new(machine.driver, &machine.devices, config.warm_up);
         let (for_findings, for_news) = (handle.clone(), handle.clone());
@@ -81,39 +80,25 @@ impl Scheduler {
         let tell = Arc::new(move |job, news| {
             for_news.tell(move |scheduler| scheduler.take_news(job, news))
         });
-        let office = |world| {
-            let own: Vec<_> =
-                policies.iter().filter(|policy| policy.world() == world).cloned().collect();
-            let is_active = |stored: &&Appointment| {
-                own.first().is_some_and(|active| active.identity().hash == stored.hash)
-            };
-            let stored =
-                contents.policies.iter().find(|stored| stored.world == world).filter(is_active);
-            let own_changes = contents.history.iter().rev().filter(|change| change.world == world);
-            let ejections = own_changes.filter_map(|change| change.ejection.clone());
-            let since = stored.map_or(engine.now(), |stored| stored.since);
-            (world, Office::restore(own, since, ejections))
-        };
-        let offices = [World::Job, World::Serving].map(office).into();
         let (active, ended): (Vec<_>, Vec<_>) =
             contents.jobs.into_iter().partition(|record| record.progress.ending.is_none());
         runtime.spawn_blocking(move || drop(ended));
 
         let mut scheduler = Self {
             profiles_saved: engine.now(),
-            engine,
-            clock,
-            config,
+            helm: Helm::new(
+                (engine, clock),
+                config,
+                journal,
+                handle.to(|it| &mut it.helm),
+                runtime,
+            ),
             state,
             store,
             jobs: active.into_iter().map(|record| (record.id, record)).collect(),
-            unsaved: Unsaved { policies: true, ..Unsaved::default() },
+            unsaved: Unsaved::default(),
             deeds: Vec::new(),
             waiters: BTreeMap::new(),
-            offices,
-            history: contents.history.into(),
-            shadow: None,
-            journal,
             followers: BTreeMap::new(),
             drains: contents.drains,
             lending: Default::default(),
@@ -128,25 +113,21 @@ impl Scheduler {
                 tell,
                 promised_ram: Arc::new(Mib(0).into()),
             },
-            handle,
             postponed: BTreeMap::new(),
-            runtime,
             has_cpusets: machine.cgroup.as_ref().is_some_and(Cgroup::offer_cpusets),
             cgroup: machine.cgroup,
             cores: cores::own(),
             pinned: BTreeSet::new(),
             boot_id: crate::node::boot_id(),
-            metrics: Default::default(),
             stopped: false,
         };
-        scheduler.office(World::Job).refusal = refusal;
         scheduler.dismiss_strays();
         for id in scheduler.jobs.keys().copied().collect::<Vec<_>>() {
             scheduler
                 .restore(id)
                 .with_context(|| format!("cannot find out what became of job {id}"))?;
         }
-        scheduler.review_tenants();
+        scheduler.helm.review_tenants();
         scheduler.follow_effects();
         scheduler
             .jobs
@@ -155,17 +136,8 @@ impl Scheduler {
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|id| scheduler.review_parking(id));
-        for world in [World::Job, World::Serving] {
-            let active = policies.iter().find(|policy| policy.world() == world);
-            active.into_iter().for_each(|policy| {
-                scheduler.note_change(world, super::Cause::START, policy.identity())
-            });
-        }
-        for loaded in policies.iter().rev() {
-            if let Either::Job(policy) = &loaded.policy {
-                scheduler.engine.install(policy.clone());
-            }
-        }
+        scheduler.helm.inaugurate(&policies, &contents.policies, contents.history);
+        scheduler.helm.office(World::Job).refusal = refusal;
         Ok((scheduler, monitor))
     }
 
@@ -214,20 +186,23 @@ impl Scheduler {
         // One that is frozen has processes to be followed, and is parked again afterwards.
         match record.is_parked() {
             true => self.unpark(id),
-            false => {
-                self.engine.adopt(id, record.submitted, request.clone(), self.status_of(record))
-            }
+            false => self.helm.engine.adopt(
+                id,
+                record.submitted,
+                request.clone(),
+                self.status_of(record),
+            ),
         }
-        self.engine.job(id).cloned().inspect(|job| self.note_cores(job));
-        progress.profile.into_iter().for_each(|profile| self.engine.observe(id, profile));
+        self.helm.engine.job(id).cloned().inspect(|job| self.note_cores(job));
+        progress.profile.into_iter().for_each(|profile| self.helm.engine.observe(id, profile));
         let Some(attempt) = progress.attempt else {
-            if let Err(refusal) = self.engine.admit(&request) {
+            if let Err(refusal) = self.helm.engine.admit(&request) {
                 self.remark(id, format!("it cannot run as the machine is now: {refusal}"));
             }
             return Ok(());
         };
         if progress.cancelled {
-            self.engine.cancel(id);
+            self.helm.engine.cancel(id);
         }
 
         let rebooted = attempt.boot_id != self.boot_id;
@@ -236,7 +211,7 @@ impl Scheduler {
                 tracing::info!(job = %id, "adopted");
                 self.follow(id, Origin::Adopted(stream));
                 self.deeds.push(Deed::Pin(id));
-                let left = progress.epoch_wait_until.map(|until| until - self.engine.now());
+                let left = progress.epoch_wait_until.map(|until| until - self.helm.engine.now());
                 let stop = |mode| left.map_or(Wish::Stop(mode), Wish::CheckpointAfterEpoch);
                 let wish = progress.stopping.map(stop).or((!progress.frozen).then_some(Wish::Thaw));
                 self.deeds.extend(wish.map(|wish| Deed::Wish(id, wish)));
@@ -265,7 +240,7 @@ impl Scheduler {
             preemptions: progress.preemptions,
             ran_for: record.ran_for(Time(0)),
             ..Status::waiting(
-                record.waiting_since(self.engine.now()),
+                record.waiting_since(self.helm.engine.now()),
                 progress.footprint.or(record.request.gpu_memory),
             )
         };
@@ -277,7 +252,7 @@ impl Scheduler {
             since: start,
             allocation,
             held_since: Some(start),
-            stoppable_from: start + self.config.min_run,
+            stoppable_from: start + self.helm.config.min_run,
             lease_until: progress.lease_until,
             throttle: progress.throttle.unwrap_or(Throttle::NONE),
             ..waiting

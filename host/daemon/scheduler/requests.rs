@@ -8,9 +8,10 @@ use tokio::sync::oneshot;
 
 use super::{Asset, Scheduler};
 use crate::api::{self, ArrayPlace, Hold, Selection, State};
+use crate::daemon::helm::{Glance, Indices, Overview, Survey};
 use crate::daemon::record::{Progress, Record};
 use crate::daemon::serving::definition::Definition;
-use crate::engine::{Briefing, Policy, Refusal};
+use crate::engine::Refusal;
 use crate::model::{JobId, NodeId, Request};
 use crate::node::account::Account;
 use crate::node::device::{Device, Kind};
@@ -43,8 +44,8 @@ impl Scheduler {
     /// The jobs are durable when this returns.
     pub fn submit(&mut self, batch: Batch) -> Result<Vec<JobId>, SubmitError> {
         let Batch { account, request, program, array, after, hold } = batch;
-        self.engine.admit(&request)?;
-        let (submitted, request) = (self.engine.now(), Arc::new(request));
+        self.helm.engine.admit(&request)?;
+        let (submitted, request) = (self.helm.engine.now(), Arc::new(request));
         let common = Progress {
             awaited: self.outstanding(&after).map_err(SubmitError::CannotFollow)?,
             after,
@@ -68,10 +69,10 @@ impl Scheduler {
                 id,
                 Record { id, owner: account.uid, submitted, request: request.clone(), progress },
             );
-            self.metrics.note_submission();
+            self.helm.metrics.note_submission();
             self.enlist_follower(id);
             if !is_parked {
-                self.engine.submit(id, request.clone())?;
+                self.helm.engine.submit(id, request.clone())?;
             }
         }
         Ok(ids)
@@ -80,7 +81,7 @@ impl Scheduler {
     /// Fails if the cancellation has taken effect but a crash would undo it.
     pub fn cancel(&mut self, job: JobId) -> Result<(), String> {
         self.unpark(job);
-        self.engine.cancel(job);
+        self.helm.engine.cancel(job);
         self.follow_effects();
         self.save()
     }
@@ -133,7 +134,7 @@ impl Scheduler {
         api::Job {
             reason: self.reason(record),
             devices: record.open_run().map(|_| self.gpus_of(record)).unwrap_or_default(),
-            ..record.view(self.engine.now())
+            ..record.view(self.helm.engine.now())
         }
     }
 
@@ -143,7 +144,7 @@ impl Scheduler {
                 let (parked, own) =
                     (self.parking_reason(record.id, &record.progress), record.reason());
                 let reasons =
-                    [parked.as_deref(), self.engine.waiting_reason(record.id), own.as_deref()];
+                    [parked.as_deref(), self.helm.engine.waiting_reason(record.id), own.as_deref()];
                 Some(reasons.into_iter().flatten().collect::<Vec<_>>().join("; "))
                     .filter(|reason| !reason.is_empty())
             }
@@ -154,22 +155,16 @@ impl Scheduler {
         }
     }
 
-    /// What it takes to have the active policy explain itself elsewhere.
-    pub fn hearing(&self, about: JobId) -> Option<(Arc<dyn Policy>, Briefing)> {
-        self.engine.job(about)?;
-        self.engine.active_policy().map(|policy| (policy.clone(), self.engine.briefing()))
-    }
-
     pub fn node(&self) -> api::Node {
-        let node = self.engine.cluster().node(NodeId(0));
+        let node = self.helm.engine.cluster().node(NodeId(0));
         api::Node {
             name: node.name.clone(),
             cpus: node.cpus,
             capabilities: node.capabilities,
             cpusets: self.has_cpusets,
-            mem_bw_gbs: self.config.mem_bw_gbs,
-            memory_traffic_gbs: self.engine.records().memory_traffic.get(&node.id).copied(),
-            network_interface: self.config.network_interface.clone(),
+            mem_bw_gbs: self.helm.config.mem_bw_gbs,
+            memory_traffic_gbs: self.helm.engine.records().memory_traffic.get(&node.id).copied(),
+            network_interface: self.helm.config.network_interface.clone(),
             drained: self.drains.get(super::parking::NODE).cloned(),
         }
     }
@@ -201,5 +196,18 @@ impl Scheduler {
             }
         };
         self.gpus.iter().enumerate().map(describe).collect()
+    }
+}
+
+impl Survey for Scheduler {
+    fn overview(&self) -> anyhow::Result<Overview> {
+        let (now, gpus) = (self.helm.engine.now(), self.gpus());
+        let indices = Indices::of(&gpus);
+        let active = self.jobs.values().filter(|record| record.progress.ending.is_none());
+        let glance =
+            |record| Glance { reason: self.reason(record), ..Glance::of(record, now, &indices) };
+        let jobs = active.map(glance).collect();
+        let overview = self.helm.overview(self.node().name, gpus, jobs)?;
+        Ok(Overview { storage_failure: self.unsaved.failure.clone(), ..overview })
     }
 }

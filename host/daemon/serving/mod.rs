@@ -28,8 +28,9 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::OnceCell;
 pub use worker::Launcher;
 
+use super::helm::{Cause, Clock, Seating};
 use super::library::{Either, Loaded};
-use super::scheduler::{Cause, Clock, Handle, Seating};
+use super::scheduler::Handle;
 use crate::engine::Fault;
 use crate::model::Time;
 use crate::sandbox::World;
@@ -128,7 +129,7 @@ impl Server {
         self.with(|desk| {
             desk.core.finish_swap(rehearsal)?;
             let seating = desk.seating();
-            self.scheduler.tell(|scheduler| scheduler.note_swap(policy, seating, cause));
+            self.scheduler.tell(|scheduler| scheduler.helm.note_swap(policy, seating, cause));
             Ok(())
         })
     }
@@ -173,8 +174,9 @@ impl Server {
             Effect::Planned(plan) => tracing::debug!("serving has a new plan: {}", plan.reason),
             Effect::Ejected(ejection) => {
                 let seating = desk.seating();
-                self.scheduler
-                    .tell(|scheduler| scheduler.note_ejection(World::Serving, *ejection, seating));
+                self.scheduler.tell(|scheduler| {
+                    scheduler.helm.note_ejection(World::Serving, *ejection, seating)
+                });
             }
         }
     }

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::scheduler::Clock;
+use super::helm::Clock;
 use crate::api::Findings;
 use crate::engine::{Fault, Glimpse, Likeness, Policy, Shadow};
 use crate::model::{Plan, Span, Time};

@@ -5,7 +5,7 @@ use std::sync::mpsc::TrySendError;
 
 use anyhow::{Context, Result, bail};
 
-use super::{Cause, Scheduler};
+use super::{Cause, Helm};
 use crate::api::{Change, ChangeKind, ShadowStatus};
 use crate::daemon::library::{Either, Loaded};
 use crate::daemon::shadow::{self, Desk, Feed, MAX_LAG, Notebook};
@@ -24,7 +24,7 @@ pub(super) struct Shadowing {
     feed: Result<Feed, String>,
 }
 
-impl Scheduler {
+impl Helm {
     /// In place of any other. Without a cause, it is the one from before a restart.
     pub fn begin_shadow(&mut self, loaded: Arc<Loaded>, cause: Option<Cause>) -> Result<()> {
         let Either::Job(policy) = loaded.policy.clone() else {
@@ -32,21 +32,20 @@ impl Scheduler {
         };
         let (handle, own, notebook) = (self.handle.clone(), loaded.clone(), Notebook::default());
         let on_fault = move |fault: Fault| {
-            handle.tell(move |scheduler| {
-                if scheduler.shadow.as_ref().is_some_and(|shadow| Arc::ptr_eq(&shadow.policy, &own))
-                {
-                    scheduler.starve_shadow(format!("it would have been ejected: {fault}"));
+            handle.tell(move |helm| {
+                if helm.shadow.as_ref().is_some_and(|shadow| Arc::ptr_eq(&shadow.policy, &own)) {
+                    helm.starve_shadow(format!("it would have been ejected: {fault}"));
                 }
             })
         };
         let handle = self.handle.clone();
-        let wake = Box::new(move || handle.tell(|scheduler| scheduler.engine.wake_shadow()));
+        let wake = Box::new(move || handle.tell(|helm| helm.engine.wake_shadow()));
         let desk = Desk { clock: self.clock, notebook: notebook.clone(), wake };
         let feed = shadow::spawn(policy, self.engine.begin_shadow(), desk, on_fault);
         cause.into_iter().for_each(|cause| self.note_change(World::Job, cause, loaded.identity()));
         let feed = feed.map_err(|error| format!("its thread cannot be started: {error}"));
         self.shadow = Some(Shadowing { policy: loaded, since: self.engine.now(), notebook, feed });
-        self.unsaved.policies = true;
+        self.unsaved.appointments = true;
         Ok(())
     }
 
@@ -57,7 +56,7 @@ impl Scheduler {
             .into_iter()
             .for_each(|cause| self.note_change(World::Job, cause, shadow.policy.identity()));
         self.engine.end_shadow();
-        self.unsaved.policies = true;
+        self.unsaved.appointments = true;
         Ok(())
     }
 
@@ -80,7 +79,7 @@ impl Scheduler {
             Cause { kind: ChangeKind::Unshadowed, by: None }.change(self.engine.now(), World::Job);
         self.chronicle(Change { policy: Some(policy), reason: Some(reason), ..change });
         self.engine.end_shadow();
-        self.unsaved.policies = true;
+        self.unsaved.appointments = true;
     }
 
     /// Fails unless it could be promoted.

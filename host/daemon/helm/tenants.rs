@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::Scheduler;
+use super::Helm;
 use crate::api::Share;
 use crate::daemon::config::Config;
 use crate::model::{Phase, Span, Tenant, Time};
 
-impl Scheduler {
+impl Helm {
     pub fn reconfigure(&mut self, config: Arc<Config>) {
         self.engine.set_rules(config.rules());
         self.config = config;
@@ -16,7 +16,7 @@ impl Scheduler {
     }
 
     /// A tenant that is not listed keeps a quota only if it has jobs.
-    pub(super) fn review_tenants(&mut self) {
+    pub fn review_tenants(&mut self) {
         let (cluster, mut tenants) = (self.engine.cluster(), self.config.tenants());
         let active: BTreeSet<&str> =
             cluster.jobs.values().map(|job| job.request.tenant.as_str()).collect();

@@ -1,12 +1,13 @@
 //! The present, for the dashboard and the metrics. Scheduling waits while it is taken, so it copies
 //! little and leaves all sorting and formatting to its readers.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::Scheduler;
+use super::Helm;
 use crate::api::{self, Change, PolicyStatus, Share, State};
 use crate::daemon::config::Config;
 use crate::daemon::metrics::Metrics;
@@ -17,10 +18,25 @@ use crate::sandbox::World;
 
 const CHANGES_SHOWN: usize = 100;
 
+/// A scheduler, as the dashboard knows it.
+pub trait Survey {
+    fn overview(&self) -> Result<Overview>;
+}
+
+/// The index of each GPU, by UUID.
+pub struct Indices<'a>(HashMap<&'a str, usize>);
+
+impl<'a> Indices<'a> {
+    pub fn of(gpus: &'a [api::Gpu]) -> Self {
+        Self(gpus.iter().map(|gpu| (gpu.uuid.as_str(), gpu.index)).collect())
+    }
+}
+
 pub struct Overview {
     pub now: Time,
     pub config: Arc<Config>,
-    pub node: api::Node,
+    /// The name of the machine or the cluster.
+    pub place: String,
     pub gpus: Vec<api::Gpu>,
     /// Those that have not ended, by id.
     pub jobs: Vec<Glance>,
@@ -59,12 +75,12 @@ pub struct Glance {
 }
 
 impl Glance {
-    pub fn of(record: &Record, now: Time, gpus: &[api::Gpu]) -> Self {
+    pub fn of(record: &Record, now: Time, Indices(indices): &Indices) -> Self {
         let progress = &record.progress;
         let ended = progress.ending.map(|ending| ending.at);
         let started = record.open_run().map(|run| run.start_s);
         let parked = progress.absences.last().filter(|_| record.is_parked()).map(|&(from, _)| from);
-        let index = |uuid: &String| gpus.iter().position(|gpu| gpu.uuid == *uuid);
+        let index = |uuid: &String| indices.get(uuid.as_str()).copied();
         let runs = progress.runs.iter().map(|run| {
             let gpus = run.gpu_uuids.iter().filter_map(index).collect();
             (run.start_s..run.end_s.unwrap_or(now), gpus)
@@ -105,17 +121,17 @@ impl Overview {
     }
 }
 
-impl Scheduler {
-    pub fn overview(&self) -> Result<Overview> {
-        let (now, gpus) = (self.engine.now(), self.gpus());
-        let mut jobs = Vec::with_capacity(self.jobs.len());
-        for record in self.jobs.values().filter(|record| record.progress.ending.is_none()) {
-            jobs.push(Glance { reason: self.reason(record), ..Glance::of(record, now, &gpus) });
-        }
+impl Helm {
+    pub fn overview(
+        &self,
+        place: String,
+        gpus: Vec<api::Gpu>,
+        jobs: Vec<Glance>,
+    ) -> Result<Overview> {
         Ok(Overview {
-            now,
+            now: self.engine.now(),
             config: self.config.clone(),
-            node: self.node(),
+            place,
             gpus,
             jobs,
             next_sequence: self.engine.records().next_sequence(),
@@ -123,7 +139,7 @@ impl Scheduler {
             policy: self.policy_status(World::Job)?,
             notebook: self.shadow().map(|(_, notebook)| notebook),
             changes: self.changes().iter().rev().take(CHANGES_SHOWN).cloned().collect(),
-            storage_failure: self.unsaved.failure.clone(),
+            storage_failure: None,
             metrics: self.metrics.clone(),
         })
     }

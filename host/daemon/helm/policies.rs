@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::Scheduler;
+use super::Helm;
 use super::office::{Office, Seating};
 use crate::api::{Change, ChangeKind, PolicyStatus};
-use crate::daemon::library::Loaded;
+use crate::daemon::library::{Either, Loaded};
 use crate::daemon::store::{Appointment, CHANGES_KEPT};
-use crate::engine::{Briefing, Ejection, Fault, FaultKind, Identity, Lesson, Understudy};
-use crate::model::Time;
+use crate::engine::{Briefing, Ejection, Fault, FaultKind, Identity, Lesson, Policy, Understudy};
+use crate::model::{JobId, Time};
 use crate::sandbox::World;
 
 /// What was done, and by whom.
@@ -35,7 +35,38 @@ impl Cause {
     }
 }
 
-impl Scheduler {
+impl Helm {
+    /// Puts the policies in office with which a scheduler starts: of each world's, the active one
+    /// first. `stored` and `history` are what an earlier one has left.
+    pub fn inaugurate(
+        &mut self,
+        policies: &[Arc<Loaded>],
+        stored: &[Appointment],
+        history: Vec<Change>,
+    ) {
+        self.history = history.into();
+        for world in [World::Job, World::Serving] {
+            let own: Vec<_> =
+                policies.iter().filter(|policy| policy.world() == world).cloned().collect();
+            let active = own.first().map(|policy| policy.identity().clone());
+            let is_active = |stored: &&Appointment| {
+                active.as_ref().is_some_and(|active| active.hash == stored.hash)
+            };
+            let stored = stored.iter().find(|stored| stored.world == world).filter(is_active);
+            let since = stored.map_or(self.engine.now(), |stored| stored.since);
+            let own_changes = self.history.iter().rev().filter(|change| change.world == world);
+            let ejections = own_changes.filter_map(|change| change.ejection.clone());
+            self.offices.insert(world, Office::restore(own, since, ejections));
+            active.inspect(|active| self.note_change(world, Cause::START, active));
+        }
+        self.unsaved.appointments = true;
+        for loaded in policies.iter().rev() {
+            if let Either::Job(policy) = &loaded.policy {
+                self.engine.install(policy.clone());
+            }
+        }
+    }
+
     pub fn office(&mut self, world: World) -> &mut Office {
         self.offices.entry(world).or_default()
     }
@@ -109,7 +140,7 @@ impl Scheduler {
                 Ok(_) => tracing::info!(policy = learnt.policy, "the policy has trained"),
                 Err(fault) => tracing::warn!(policy = learnt.policy, "training failed: {fault}"),
             }
-            handle.tell(|scheduler| scheduler.engine.trained(learnt));
+            handle.tell(|helm| helm.engine.trained(learnt));
         });
     }
 
@@ -117,7 +148,7 @@ impl Scheduler {
         let now = self.engine.now();
         self.note_change(policy.world(), cause, policy.identity());
         self.office(policy.world()).note_swap(now, policy, seating);
-        self.unsaved.policies = true;
+        self.unsaved.appointments = true;
     }
 
     pub fn note_refusal(&mut self, world: World, refusal: String, by: Option<String>) {
@@ -132,10 +163,10 @@ impl Scheduler {
         let change = Cause { kind: ChangeKind::Ejected, by: None }.change(ejection.at, world);
         self.chronicle(Change { ejection: Some(ejection.clone()), ..change });
         self.office(world).note_ejection(ejection, seating);
-        self.unsaved.policies = true;
+        self.unsaved.appointments = true;
     }
 
-    pub(super) fn appointments(&self) -> Vec<Appointment> {
+    pub fn appointments(&self) -> Vec<Appointment> {
         self.offices
             .values()
             .flat_map(Office::appointments)
@@ -145,7 +176,7 @@ impl Scheduler {
 
     /// The hashes that the database names, if it is up to date.
     pub fn stored_components(&self) -> Option<Vec<String>> {
-        (!self.unsaved.policies)
+        (!self.unsaved.appointments)
             .then(|| self.appointments().into_iter().map(|it| it.hash).collect())
     }
 
@@ -156,6 +187,12 @@ impl Scheduler {
         let own = status(world).ok_or_else(|| anyhow::anyhow!("there is no {world} policy yet"))?;
         let shadow = self.shadow().filter(|_| world == World::Job).map(|(status, _)| status);
         Ok(PolicyStatus { serving, shadow, ..own })
+    }
+
+    /// What it takes to have the active policy explain itself elsewhere.
+    pub fn hearing(&self, about: JobId) -> Option<(Arc<dyn Policy>, Briefing)> {
+        self.engine.job(about)?;
+        self.engine.active_policy().map(|policy| (policy.clone(), self.engine.briefing()))
     }
 
     pub fn policy_name(&self) -> String {
