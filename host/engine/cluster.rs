@@ -38,6 +38,16 @@ impl Cluster {
         &self.nodes[id.index()]
     }
 
+    pub(super) fn gpus(&self) -> u64 {
+        self.nodes.iter().map(|node| node.gpus.len() as u64).sum()
+    }
+
+    /// How many GPUs there are once a node is like this, if that changes it.
+    pub(super) fn gpus_after(&self, node: &Node) -> Option<u64> {
+        let before = self.nodes.get(node.id.index()).map_or(0, |old| old.gpus.len());
+        (before != node.gpus.len()).then(|| self.gpus() - before as u64 + node.gpus.len() as u64)
+    }
+
     /// Such as `venus-3:7`.
     pub fn gpu_name(&self, id: GpuId) -> String {
         format!("{}:{}", self.node(id.node).name, id.index)
@@ -95,8 +105,13 @@ impl Cluster {
             Event::TenantChanged(tenant) => {
                 _ = self.tenants.insert(tenant.name.clone(), tenant.clone())
             }
-            Event::NodeChanged(node) => self.nodes[node.id.index()] = node.clone(),
-            Event::ScopeChanged(scope) => self.scopes.push((Default::default(), scope.clone())),
+            Event::NodeChanged(node) => {
+                self.occupancy.allow_for(node);
+                put(&mut self.nodes, node.id.index(), node.clone());
+            }
+            Event::ScopeChanged(scope) => {
+                put(&mut self.scopes, scope.id.0 as usize, (Default::default(), scope.clone()))
+            }
             Event::JobAdded(job) | Event::JobChanged(job) => {
                 let old = self.jobs.insert(job.id, job.clone());
                 let old = old.as_ref().map_or(&[][..], |old| old.status.claim());
@@ -121,5 +136,13 @@ impl Cluster {
         events.extend(self.scopes.iter().map(|(_, scope)| Event::ScopeChanged(scope.clone())));
         events.extend(self.jobs.values().cloned().map(Event::JobAdded));
         events
+    }
+}
+
+/// Replaces a row, or adds the next.
+fn put<T>(table: &mut Vec<T>, position: usize, row: T) {
+    match table.get_mut(position) {
+        Some(old) => *old = row,
+        None => table.push(row),
     }
 }

@@ -18,6 +18,7 @@ impl Engine {
     /// Lets the policy act on what has happened, falling back for as long as policies fail.
     pub fn schedule(&mut self) {
         self.honour_reservations();
+        self.review_scopes();
         while let Err(fault) = self.consult_active().and_then(|()| self.check_progress()) {
             self.eject(fault);
         }
@@ -149,6 +150,7 @@ impl Engine {
             self.begin_training();
         }
         let rejections = self.enact(&identity, decision.plans);
+        self.review_scopes();
         self.active.as_mut().map_or(Ok(()), |active| active.judge(rejections))
     }
 

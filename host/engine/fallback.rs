@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use super::occupancy::Occupancy;
 use super::{Cluster, Identity};
-use crate::model::{Action, Allocation, Job, Phase, Plan, Slot};
+use crate::model::{Action, Allocation, Job, NodeId, Phase, Plan, Slot};
 
 pub static IDENTITY: LazyLock<Arc<Identity>> = LazyLock::new(|| {
     Arc::new(Identity {
@@ -59,14 +59,15 @@ fn waiting(cluster: &Cluster) -> impl Iterator<Item = &Job> {
 /// occupancy, the cluster is taken to be idle.
 fn first_fit(cluster: &Cluster, occupancy: Option<&Occupancy>, job: &Job) -> Option<Allocation> {
     let (scope, request) = (cluster.scope(job), &job.request);
+    if let Some(rooms) = &cluster.occupancy.rooms {
+        let shape = rooms.shape(job.scope);
+        let pods = if shape.is_gang { shape.pods_for(request.gpus as usize) } else { 1 };
+        return fit_pods(cluster, occupancy, job, scope.nodes.iter(), pods);
+    }
     let free = scope.nodes.iter().map(|&node| {
-        let gpus = cluster.suitable_gpus(scope, request, node);
-        let gpus = gpus.filter(|&(id, gpu)| {
-            gpu.ready && occupancy.is_none_or(|used| used.claimants(id).is_empty())
-        });
         let all_cpus = cluster.node(node).cpus.unwrap_or(u32::MAX);
         let cpus = occupancy.map_or(all_cpus, |used| used.free_cpus(cluster.node(node)));
-        Slot { node, gpus: gpus.map(|(id, _)| id.index).collect(), cpus }
+        Slot { node, gpus: free_gpus(cluster, occupancy, job, node), cpus }
     });
     let free: Vec<Slot> = free.collect();
 
@@ -97,4 +98,44 @@ fn first_fit(cluster: &Cluster, occupancy: Option<&Occupancy>, job: &Job) -> Opt
         }
     }
     None
+}
+
+/// As many of a job's pods on each node in turn as it has room for.
+pub(super) fn fit_pods<'a>(
+    cluster: &Cluster,
+    occupancy: Option<&Occupancy>,
+    job: &Job,
+    nodes: impl Iterator<Item = &'a NodeId>,
+    mut pods: u32,
+) -> Option<Allocation> {
+    let rooms = occupancy.unwrap_or(&cluster.occupancy).rooms.as_ref()?;
+    let (shape, mut allocation) = (rooms.shape(job.scope), Vec::new());
+    for &node in nodes {
+        if pods == 0 {
+            break;
+        }
+        let mut gpus = free_gpus(cluster, occupancy, job, node);
+        let room = match occupancy {
+            Some(_) => rooms.room_for(job.scope, node),
+            None => rooms.capacity_for(job.scope, node),
+        };
+        let taken = pods.min(room).min(shape.pods_for(gpus.len()));
+        gpus.truncate((taken * shape.gpus) as usize);
+        allocation.extend((taken > 0).then(|| Slot { node, gpus, cpus: taken * shape.cpus }));
+        pods -= taken;
+    }
+    (pods == 0).then_some(allocation)
+}
+
+fn free_gpus(
+    cluster: &Cluster,
+    occupancy: Option<&Occupancy>,
+    job: &Job,
+    node: NodeId,
+) -> Vec<u32> {
+    let suitable = cluster.suitable_gpus(cluster.scope(job), &job.request, node);
+    let free = suitable.filter(|&(id, gpu)| {
+        gpu.ready && occupancy.is_none_or(|used| used.claimants(id).is_empty())
+    });
+    free.map(|(id, _)| id.index).collect()
 }

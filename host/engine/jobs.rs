@@ -54,15 +54,23 @@ impl Engine {
 
     /// Takes a job as it is, without a ledger entry. It must not be reserved.
     pub fn adopt(&mut self, id: JobId, submitted: Time, request: Arc<Request>, status: Status) {
-        if self.cluster.tenants.get(&request.tenant).is_none_or(|tenant| tenant.weight == 0.0) {
-            self.set_tenant(Tenant::unlisted(&request.tenant));
-        }
+        self.open_account(&request.tenant);
         let (scope, new) = self.cluster.scope_for(&request);
         if let Some(constraints) = new {
             self.cluster.scopes.push((constraints, scope.clone()));
             self.emit(Event::ScopeChanged(scope.clone()));
         }
-        let job = Arc::new(Job { id, submitted, scope: scope.id, request, status });
+        self.add(Job { id, submitted, scope: scope.id, request, status });
+    }
+
+    pub(super) fn open_account(&mut self, name: &str) {
+        if self.cluster.tenants.get(name).is_none_or(|tenant| tenant.weight == 0.0) {
+            self.set_tenant(Tenant::unlisted(name));
+        }
+    }
+
+    pub(super) fn add(&mut self, job: Job) {
+        let (id, job) = (job.id, Arc::new(job));
         self.cluster.occupancy.exchange(&job, &[], job.status.claim());
         if job.status.phase == Phase::Stopping {
             self.stopping.insert(id);

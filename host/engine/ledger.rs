@@ -75,13 +75,19 @@ impl Ledger {
             self.accounts.push(Account { as_of: now, ..Account::default() });
         }
         self.accounts[position].weight = weight;
+        self.set_gpus(now, self.gpus);
+        position
+    }
+
+    /// Works out every quota anew.
+    pub fn set_gpus(&mut self, now: Time, gpus: u64) {
+        self.gpus = gpus;
         let weights: f64 = self.accounts.iter().map(|account| account.weight).sum();
         for account in &mut self.accounts {
             account.advance(now);
             account.quota =
                 if weights > 0.0 { self.gpus as f64 * account.weight / weights } else { 0.0 };
         }
-        position
     }
 
     /// Opens an account with the default weight, unless there is one.

@@ -13,8 +13,10 @@ mod ledger;
 mod lending;
 mod occupancy;
 mod plans;
+mod pods;
 mod policy;
 mod records;
+mod rooms;
 mod shadow;
 mod tenure;
 #[cfg(test)]
@@ -31,10 +33,12 @@ pub use cluster::Cluster;
 pub use jobs::Pause;
 pub use ledger::{Daybook, Entry, Ledger};
 pub use plans::Warrant;
+pub use pods::Spread;
 pub use policy::{
     Call, Consultation, Ejection, Fault, FaultKind, Identity, Instance, Policy, Recipe,
 };
 pub use records::{HISTORY_KEPT, Records};
+pub use rooms::Shape;
 pub use shadow::{Glimpse, Likeness, Proposal, Shadow};
 pub use tenure::{Briefing, Understudy};
 pub use training::{Learnt, Lesson};
@@ -121,7 +125,7 @@ impl Engine {
 
     fn around(now: Time, cluster: Cluster) -> Self {
         let mut records = Records::default();
-        records.ledger = Ledger::new(cluster.nodes.iter().map(|node| node.gpus.len() as u64).sum());
+        records.ledger = Ledger::new(cluster.gpus());
         Self {
             now,
             cluster,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::rooms::Rooms;
 use crate::model::{GpuId, Job, JobId, Node, NodeId, Request, Slot};
 
 #[derive(Clone, Debug)]
@@ -10,9 +11,11 @@ pub(super) struct Occupancy {
     by_user: BTreeMap<String, u64>,
     by_tenant: BTreeMap<String, u64>,
     jobs: usize,
+    /// Only where jobs are made of pods.
+    pub rooms: Option<Box<Rooms>>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct NodeUse {
     claimants: Vec<Vec<JobId>>,
     cpus: u64,
@@ -26,7 +29,14 @@ impl Occupancy {
             by_user: BTreeMap::new(),
             by_tenant: BTreeMap::new(),
             jobs: 0,
+            rooms: None,
         }
+    }
+
+    /// For a node that is new, or has another number of GPUs. None that has gone may be claimed.
+    pub fn allow_for(&mut self, node: &Node) {
+        self.nodes.resize_with(self.nodes.len().max(node.id.index() + 1), NodeUse::default);
+        self.nodes[node.id.index()].claimants.resize(node.gpus.len(), Vec::new());
     }
 
     pub fn is_empty(&self) -> bool {
@@ -65,6 +75,9 @@ impl Occupancy {
             let used = &mut self.nodes[slot.node.index()];
             used.cpus += u64::from(slot.cpus);
             slot.gpus.iter().for_each(|&index| used.claimants[index as usize].push(job.id));
+        }
+        if let Some(rooms) = &mut self.rooms {
+            rooms.exchange(job, old, new);
         }
         if old.is_empty() != new.is_empty() {
             let sign = if old.is_empty() { 1 } else { -1 };

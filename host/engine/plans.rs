@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use super::tenure::not_applied;
 use super::validator::claim_after;
 use super::{Effect, Engine, Entry, Identity};
 use crate::model::{
     Action, Allocation, Job, JobId, Phase, Plan, Rejection, Slot, Span, Status, StopMode, Time,
+    Violation,
 };
 
 /// Whatever a job reports and a policy believes, the job is signalled after this long.
@@ -33,14 +35,22 @@ impl Engine {
         plans: Vec<Plan>,
     ) -> Vec<Arc<Rejection>> {
         let mut rejections = Vec::new();
-        for (plan, position) in plans.into_iter().zip(0..) {
+        let mut plans = plans.into_iter().zip(0..);
+        while let Some((plan, position)) = plans.next() {
             match self.cluster.validate(self.now, position, &plan) {
                 Ok(()) => self
                     .apply(plan.actions, &Warrant { policy: policy.clone(), reason: plan.reason }),
+                // The rest would get ahead of a job whose turn it is, and which may fit elsewhere.
+                Err(crowded) if crowded.violation == Violation::NotApplied => {
+                    let why = "an earlier plan found a node too full";
+                    rejections.push(Arc::new(crowded));
+                    rejections.extend(plans.by_ref().map(|(plan, at)| not_applied(at, &plan, why)));
+                }
                 Err(rejection) => rejections.push(Arc::new(rejection)),
             }
         }
-        self.effects.extend(rejections.first().cloned().map(Effect::Rejected));
+        let invalid = rejections.first().filter(|it| it.violation != Violation::NotApplied);
+        self.effects.extend(invalid.cloned().map(Effect::Rejected));
         rejections
     }
 
@@ -150,6 +160,20 @@ impl Engine {
         let own = if unclaimed { 0 } else { u64::from(request.gpus) };
         self.cluster.broken_limit(request, (by_user - own, by_tenant - own)).is_none()
             && self.is_vacated(allocation, unclaimed)
+            && self.has_room_already(id, allocation, unclaimed)
+    }
+
+    /// Whether a job's pods fit beside those of the jobs that are stopping on its nodes.
+    fn has_room_already(&self, id: JobId, allocation: &[Slot], unclaimed: bool) -> bool {
+        let Some(rooms) = &self.cluster.occupancy.rooms else { return true };
+        allocation.iter().all(|slot| {
+            let jobs = self.stopping.iter().map(|id| &self.cluster.jobs[id]);
+            let slots =
+                jobs.flat_map(|job| job.status.allocation.iter().map(|slot| (job.scope, slot)));
+            let mut leaving = slots.filter(|(_, other)| other.node == slot.node).peekable();
+            let own = unclaimed.then(|| (self.cluster.jobs[&id].scope, slot));
+            leaving.peek().is_none() || rooms.holds_besides(slot.node, leaving.chain(own))
+        })
     }
 
     /// Whether no stopping job still sits on these GPUs and cores.

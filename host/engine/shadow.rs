@@ -114,6 +114,8 @@ impl Shadow {
     pub fn begin(policy: Arc<dyn Policy>, mut present: Likeness) -> Result<Self, Fault> {
         // Or else the engine would have to make the copy.
         present.records = Arc::new(Records::clone(&present.records));
+        // No event says what becomes of them.
+        present.cluster.occupancy.rooms = None;
         Ok(Self { tenure: Tenure::begin(policy, present.cluster.snapshot(), false)?, present })
     }
 
@@ -204,6 +206,13 @@ fn book(
     let (id, entry) = match event {
         Event::TenantChanged(tenant) => {
             records.ledger.set_weight(time, &tenant.name, tenant.weight);
+            return;
+        }
+        Event::NodeChanged(node) => {
+            cluster
+                .gpus_after(node)
+                .into_iter()
+                .for_each(|gpus| records.ledger.set_gpus(time, gpus));
             return;
         }
         Event::JobAdded(job) => {

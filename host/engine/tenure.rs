@@ -100,12 +100,9 @@ impl Tenure {
 
     /// Passes on an answer's rejections, unless it has had too many chances.
     pub fn judge(&mut self, rejections: Vec<Arc<Rejection>>) -> Result<(), Fault> {
-        let Some(first) = rejections.first() else {
-            self.invalid_answers = 0;
-            return Ok(());
-        };
-        self.invalid_answers += 1;
-        if self.invalid_answers > RETRIES {
+        let invalid = rejections.iter().find(|it| it.violation != Violation::NotApplied);
+        self.invalid_answers = invalid.map_or(0, |_| self.invalid_answers + 1);
+        if let Some(first) = invalid.filter(|_| self.invalid_answers > RETRIES) {
             let reason = format!(
                 "it proposed invalid plans {} times in a row: {}",
                 self.invalid_answers, first.detail

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::Cluster;
 use crate::model::{
-    Action, Allocation, GpuId, Job, JobId, Node, Phase, Plan, Rejection, Slot, StopMode, Throttle,
-    Time, Violation,
+    Action, Allocation, GpuId, Job, JobId, Node, NodeId, Phase, Plan, Rejection, Slot, StopMode,
+    Throttle, Time, Violation,
 };
 use crate::text::count;
 
@@ -20,7 +20,7 @@ macro_rules! require {
 }
 
 impl Cluster {
-    /// Leaves the cluster as it was. It is borrowed mutably only to try the actions in turn.
+    /// Tries the actions in turn, and leaves the cluster as it was but for noting crowded nodes.
     pub(super) fn validate(
         &mut self,
         now: Time,
@@ -47,6 +47,9 @@ impl Cluster {
         let verdict = verdict.and_then(|()| {
             self.check(now, last, &named).map_err(|problem| reject(Some(last.job()), problem))
         });
+        if verdict.as_ref().is_err_and(|rejection| rejection.violation == Violation::NotApplied) {
+            self.note_crowding(&plan.actions[tried.len()]);
+        }
         for (job, claim) in tried.iter().rev() {
             self.occupancy.exchange(job, claim, job.status.claim());
         }
@@ -94,7 +97,50 @@ impl Cluster {
             slot.gpu_ids().try_for_each(|gpu| self.check_gpu(job, gpu))?;
         }
         let limit = self.broken_limit(&job.request, self.occupancy.held_by_owners(&job.request));
-        limit.map_or(Ok(()), |limit| Err((Violation::OverLimit, limit)))
+        limit.map_or(Ok(()), |limit| Err((Violation::OverLimit, limit)))?;
+        self.check_pods(job, allocation)
+    }
+
+    /// Room comes first, since it is for want of it that a policy puts cores where no pod is.
+    fn check_pods(&self, job: &Job, allocation: &Allocation) -> Verdict {
+        let Some(rooms) = &self.occupancy.rooms else { return Ok(()) };
+        if let Some(node) = self.crowded_nodes(job, allocation).next() {
+            let (id, name) = (job.id, &self.node(node).name);
+            return Err((Violation::NotApplied, format!("{name} is too full for job {id}")));
+        }
+        let shape = rooms.shape(job.scope);
+        let is_whole = |slot: &Slot| {
+            let pods = u64::from(shape.pods_in(slot));
+            let due = [shape.gpus, shape.cpus].map(|each| pods * u64::from(each));
+            due == [slot.gpus.len() as u64, slot.cpus.into()]
+        };
+        require!(
+            allocation.iter().all(is_whole),
+            Malformed,
+            "job {} is made of pods of {} and {}, which cannot be split",
+            job.id,
+            count(shape.gpus, "GPU"),
+            count(shape.cpus, "core")
+        );
+        Ok(())
+    }
+
+    fn crowded_nodes(&self, job: &Job, allocation: &[Slot]) -> impl Iterator<Item = NodeId> {
+        let is_crowded = move |slot: &&Slot| {
+            self.occupancy.rooms.as_ref().is_some_and(|rooms| {
+                rooms.room_for(job.scope, slot.node) < rooms.shape(job.scope).pods_in(slot)
+            })
+        };
+        allocation.iter().filter(is_crowded).map(|slot| slot.node)
+    }
+
+    /// For the action that was not applied, while those before it are being tried.
+    fn note_crowding(&mut self, action: &Action) {
+        let Action::Start { job, allocation, .. } = action else { return };
+        let job = self.jobs[job].clone();
+        for node in self.crowded_nodes(&job, allocation).collect::<Vec<_>>() {
+            self.occupancy.rooms.iter_mut().for_each(|rooms| rooms.mark_crowded(job.scope, node));
+        }
     }
 
     /// After this, the allocation's ids are safe to index with.

@@ -120,6 +120,10 @@ impl Default for Request {
 }
 
 impl Request {
+    /// The most that a name, or an attribute's key or value, may have.
+    pub const TEXT_CHARS: usize = 200;
+    pub const ATTRIBUTES: usize = 32;
+
     /// Such as `2 GPUs, 8 cores, at most 2h`.
     pub fn summary(&self) -> String {
         let wishes = [

@@ -1,5 +1,6 @@
 //! Plain data that every other module shares.
 
+mod amounts;
 mod cluster;
 mod event;
 mod ids;
@@ -11,6 +12,7 @@ mod profile;
 mod progress;
 mod time;
 
+pub use amounts::Amounts;
 pub use cluster::{Capabilities, Gpu, Node, Rules, Scope, Tenant};
 pub use event::Event;
 pub use ids::{GpuId, JobId, NodeId, ScopeId};
