@@ -22,6 +22,10 @@ mod files;
 #[doc(hidden)]
 pub mod inference;
 mod journal;
+// Its unit tests need no cluster, and run with all the others.
+#[cfg(any(feature = "kubernetes", test))]
+#[doc(hidden)]
+pub mod kubernetes;
 #[doc(hidden)]
 pub mod model;
 #[doc(hidden)]

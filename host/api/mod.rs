@@ -302,7 +302,7 @@ impl Gpu {
             (Health::Ready, true) => GpuState::Free,
             (Health::Ready, false) => GpuState::Busy,
             (Health::Lost { .. }, _) => GpuState::Lost,
-            (Health::Foreign { .. }, _) => GpuState::Foreign,
+            (Health::Foreign { .. } | Health::Withheld, _) => GpuState::Foreign,
             (Health::Quarantined { .. }, _) => GpuState::Quarantined,
         }
     }

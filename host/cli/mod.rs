@@ -15,7 +15,9 @@ mod export;
 mod fit_tree;
 mod gpus;
 mod history;
+mod hosting;
 mod jobs;
+mod kubernetes;
 mod lineup;
 mod live;
 mod logs;
@@ -59,6 +61,8 @@ enum Command {
     Demo,
     /// Run the scheduler for this machine, in the foreground
     Daemon(daemon::Options),
+    /// Run the scheduler for the pods of a cluster that have `schedulerName: hotberth`
+    Kubernetes(kubernetes::Options),
     /// Queue a command, and print its job id
     Submit(Box<submit::Options>),
     /// Queue a command, print its output, and exit as it does; Ctrl-C cancels it
@@ -142,6 +146,7 @@ pub fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Demo => demo::run(),
         Command::Daemon(options) => return daemon::run(options).unwrap_or_else(fail),
+        Command::Kubernetes(options) => return kubernetes::run(options).unwrap_or_else(fail),
         Command::Submit(options) => submit::run(*options),
         Command::Run(options) => return run::run(*options).unwrap_or_else(fail),
         Command::Jobs(options) => jobs::run(&options),

@@ -195,6 +195,11 @@ impl Config {
         Tenant::check_all(&self.tenants()).map_err(anyhow::Error::msg)
     }
 
+    /// Those that its file sets.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.file.iter().flat_map(|file| file.keys.keys()).map(String::as_str)
+    }
+
     /// Drops what the machine cannot do.
     pub fn allow_for(&mut self, can_freeze: bool) {
         for tenant in self

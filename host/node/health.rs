@@ -26,6 +26,8 @@ pub enum Health {
     Quarantined {
         held_mib: Option<Mib>,
     },
+    /// By Kubernetes, which does not say which GPU of a node.
+    Withheld,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,6 +127,7 @@ impl std::fmt::Display for Health {
                 });
                 write!(f, "held by {}", each.collect::<Vec<_>>().join(", "))
             }
+            Self::Withheld => f.write_str("held by another scheduler's pod, or unhealthy"),
             Self::Quarantined { held_mib } => {
                 write!(f, "quarantined until its memory is released ({})", amount(held_mib))
             }

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 
 use hotberth::api;
+use hotberth::client::Client;
 use serde_json::Value;
 
 use super::Daemon;
@@ -25,10 +26,7 @@ pub struct Reply {
 
 impl Daemon {
     pub fn site(&self) -> Site {
-        let about: api::Daemon = self.client.get("/v1/daemon").expect("the daemon answers");
-        let url = about.dashboard_url.expect("it has a dashboard");
-        let port = url.trim_end_matches('/').rsplit(':').next().and_then(|port| port.parse().ok());
-        Site((Ipv4Addr::LOCALHOST, port.expect("it has a port")).into())
+        Site::of(&self.client)
     }
 
     /// A job whose name and tenant are [`HOSTILE`].
@@ -42,6 +40,13 @@ impl Daemon {
 }
 
 impl Site {
+    pub fn of(client: &Client) -> Self {
+        let about: api::Daemon = client.get("/v1/daemon").expect("the daemon answers");
+        let url = about.dashboard_url.expect("it has a dashboard");
+        let port = url.trim_end_matches('/').rsplit(':').next().and_then(|port| port.parse().ok());
+        Self((Ipv4Addr::LOCALHOST, port.expect("it has a port")).into())
+    }
+
     pub fn send(self, request_line: &str, host: &str) -> Reply {
         let mut stream = TcpStream::connect(self.0).expect("it listens");
         let mut answer = String::new();

@@ -11,6 +11,7 @@ use super::timeline::{Timeline, Window};
 use crate::api::{self, GpuState, Service, Share, State};
 use crate::daemon::helm::Overview;
 use crate::model::{Mib, Span, Time};
+use crate::node::device::Kind;
 use crate::node::health::Health;
 
 const ACTIVE_PER_PAGE: usize = 16;
@@ -59,6 +60,8 @@ struct Totals {
 #[derive(Serialize)]
 struct Gpu<'a> {
     index: usize,
+    /// In a cluster, with its node's.
+    name: Option<&'a str>,
     model: &'a str,
     #[serde(rename = "virtual")]
     is_virtual: bool,
@@ -106,6 +109,7 @@ impl<'a> Gpu<'a> {
         let holders = gpu.jobs.iter().flat_map(|id| jobs.binary_search_by_key(id, |job| job.id));
         Self {
             index: gpu.index,
+            name: (gpu.kind == Kind::Remote).then_some(&gpu.uuid),
             model: &gpu.model,
             is_virtual: gpu.is_virtual,
             state: gpu.state(),

@@ -10,6 +10,7 @@ use prometheus_client::registry::Registry;
 use crate::api::{Gpu, GpuState, Service, Serving, Share, State};
 use crate::daemon::helm::Overview;
 use crate::model::{DEFAULT_TENANT, Mib};
+use crate::node::device::Kind;
 use crate::text::one_line;
 
 const LABEL_CHARS: usize = 100;
@@ -47,7 +48,7 @@ fn gpus(registry: &mut Registry, gpus: &[Gpu]) {
     gauge(registry, "gpus", "GPUs, by state", counts);
 
     let mut each = |name, help, of: fn(&Gpu) -> Option<f64>| {
-        let series = gpus.iter().map(|gpu| {
+        let series = gpus.iter().filter(|gpu| gpu.kind != Kind::Remote).map(|gpu| {
             let (index, is_virtual) = (gpu.index.to_string(), gpu.is_virtual.to_string());
             let which = [
                 ("gpu", &index),

@@ -17,8 +17,8 @@ use crate::model::{DEFAULT_GRACE, Interrupt, Request, Span};
 use crate::node::protocol::{OsText, Program};
 use crate::text::one_line;
 
-const NAME_CHARS: usize = 200;
-const ATTRIBUTES: usize = 32;
+const NAME_CHARS: usize = Request::TEXT_CHARS;
+const ATTRIBUTES: usize = Request::ATTRIBUTES;
 const MAX_ARRAY: u32 = 10_000;
 const MAX_AFTER: usize = 10_000;
 /// Each job of an array is stored whole, and scheduling waits for that.

@@ -34,10 +34,21 @@ export function count(value, noun) {
 }
 
 /** Such as "0–3, 6". */
-export function indices(all) {
+function indices(all) {
   const starts = all.filter((index) => !all.includes(index - 1)).sort((a, b) => a - b);
   const end = (index) => (all.includes(index + 1) ? end(index + 1) : index);
   return starts.map((start) => (end(start) === start ? start : `${start}–${end(start)}`)).join(", ");
+}
+
+export function gpuName(gpu) {
+  return gpu.name ?? `GPU ${gpu.index}`;
+}
+
+/** A job's GPUs or, in a cluster, their nodes. */
+export function place(view, devices) {
+  const nodes = [...new Set(devices.map((index) => view.gpus[index]?.name?.replace(/:\d+$/, "")))];
+  if (!nodes[0]) return `GPU ${indices(devices)}`;
+  return `${count(devices.length, "GPU")} on ${nodes.length > 1 ? count(nodes.length, "node") : nodes[0]}`;
 }
 
 /** The class of a tenant's colour, which is the same all over the page. */

@@ -1,11 +1,11 @@
 // The three lists of jobs. Each export fills the element that has its name.
 
 import { element, foreign } from "./dom.js";
-import { ago, colour, count, indices, number, span } from "./format.js";
+import { ago, colour, count, number, place, span } from "./format.js";
 
 export function running(view) {
   return list(view, "running", "Running", ["On", "For", "Why it was started"], (job) => [
-    job.devices.length ? `GPU ${indices(job.devices)}` : "no GPU",
+    job.devices.length ? place(view, job.devices) : "no GPU",
     span(view.now_s - job.since_s),
     foreign(job.reason ?? ""),
   ]);

@@ -1,9 +1,10 @@
 // Everything but the jobs and the timeline. Each export fills the element that has its name.
 
 import { element, foreign } from "./dom.js";
-import { SWAPS, ago, colour, count, deed, number, span } from "./format.js";
+import { SWAPS, ago, colour, count, deed, gpuName, number, span } from "./format.js";
 
 const CHANGES_LISTED = 5;
+const GPUS_SHOWN = 64;
 const HASH_CHARS = 12;
 /** For how long an ejection is an alert, unless the policy is changed again. */
 const EJECTION_ALERT_S = 86400;
@@ -64,14 +65,16 @@ export function gpus(view) {
   const job = ({ id, name, tenant, user }) =>
     element("p.holder", { title: `job ${id}: ${name}, of ${user}` },
       element(`i.key.${colour(view, tenant)}`), element("span.faint", `${id} `), foreign(name));
-  return view.gpus.map((gpu) => element(`.gpu.${gpu.state}`,
-    element("header", element("h3", `GPU ${gpu.index}`), element("span.state", gpu.state)),
+  const tiles = view.gpus.slice(0, GPUS_SHOWN).map((gpu) => element(`.gpu.${gpu.state}`,
+    element("header", element("h3", gpuName(gpu)), element("span.state", gpu.state)),
     element("p.model.faint", { title: gpu.model }, gpu.model),
     gpu.percent !== null && meter("use", gpu.percent / 100, `${gpu.percent}%`),
     gpu.used_mib !== null && gpu.memory_mib > 0 &&
       meter("mem", gpu.used_mib / gpu.memory_mib, `${gib(gpu.used_mib)}/${gib(gpu.memory_mib)} G`),
     gpu.jobs.map(job),
     gpu.trouble && element("p.trouble", foreign(gpu.trouble))));
+  const others = view.gpus.length - tiles.length;
+  return [tiles, others > 0 && element("p.faint", `and ${number(others)} more`)];
 }
 
 export function policy(view) {

@@ -1,7 +1,7 @@
 // A row of runs for each GPU, the length of the queue below, and changes of policy across both.
 
 import { element, foreign } from "./dom.js";
-import { SWAPS, clock, colour, count, deed, number, span } from "./format.js";
+import { SWAPS, clock, colour, count, deed, gpuName, number, span } from "./format.js";
 
 const TICK_STEPS_S = [120, 600, 3600, 14400];
 const MAX_TICKS = 6.5;
@@ -37,7 +37,7 @@ export function timeline(view) {
   return [
     element(".chart",
       row("terms", "policy", terms.map(term)),
-      rows.map((bars, gpu) => row("runs", `GPU ${gpu}`, bars.map(bar))),
+      rows.map((bars, gpu) => row("runs", gpuName(view.gpus[gpu]), bars.map(bar))),
       row("queue", "waiting", [queue, longest > 0 && element("span.peak", peak)]),
       row("axis", "", ticks.map((time) => element("span", { style: { from: at(time) } }, clock(time, "short")))),
       element(".overlay", marks)),

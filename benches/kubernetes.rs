@@ -1,0 +1,82 @@
+//! The figures in `docs/kubernetes.md`. It needs what `.ci/run kubernetes` installs, and root.
+//!
+//! Each measurement takes a new cluster and many seconds, so they are few, and all are printed.
+
+#[doc(hidden)]
+#[path = "../tests/kubernetes/rig/mod.rs"]
+pub mod rig;
+#[doc(hidden)]
+#[path = "../tests/support/mod.rs"]
+pub mod support;
+
+use std::time::{Duration, Instant};
+
+use rig::{Cluster, Object, Scheduler, nodes, pods};
+use support::{LISTEN, Site};
+
+const BURST: usize = 800;
+const ROUNDS: usize = 3;
+
+fn main() {
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
+    let is_wanted = |name| wanted.is_empty() || wanted.iter().any(|it| it == name);
+    for _ in (0..ROUNDS).filter(|_| is_wanted("burst")) {
+        burst("kube-scheduler", Object::foreign, Cluster::start_kube_scheduler);
+        burst("hotberth", |pod| pod, |cluster| Scheduler::start(cluster, "", ""));
+    }
+    if is_wanted("memory") {
+        memory();
+    }
+}
+
+fn with_requests(pod: Object) -> Object {
+    pod.request("cpu", "4").request("memory", "32Gi")
+}
+
+/// A backlog that fills a hundred nodes, as a watch sees it bound.
+fn burst<Running>(name: &str, own: fn(Object) -> Object, start: fn(&Cluster) -> Running) {
+    let cluster = Cluster::start();
+    cluster.create_all(nodes(100));
+    cluster.create_all(pods("pod", BURST, 1).map(with_requests).map(own));
+    let (mut started, mut running) = (Instant::now(), None);
+    let times = cluster
+        .time_bindings(BURST, || (started, running) = (Instant::now(), Some(start(&cluster))));
+    cluster.until("each has its event", || cluster.count_events() >= BURST as u64);
+    let (first, all_told) = (times[0], times[0].elapsed());
+    let rate = |took: Duration| BURST as f64 / took.as_secs_f64();
+    println!(
+        "{name}: {:.0} pods/s bound, {:.0} pods/s bound with their events; the first {:.2?} after its start",
+        rate(times[BURST - 1] - first),
+        rate(all_told),
+        first - started
+    );
+    cluster.assert_no_node_is_oversubscribed();
+}
+
+/// 8,000 pods are bound and 2,000 wait. Then it does all that is costly.
+fn memory() {
+    let cluster = Cluster::start();
+    cluster.create_all(nodes(1_000));
+    cluster.create_all(pods("pod", 10_000, 1).map(with_requests));
+    let mut started = None;
+    let times =
+        cluster.time_bindings(8_000, || started = Some(Scheduler::start(&cluster, LISTEN, "")));
+    let scheduler = started.expect("it has bound them");
+    println!("1,000 nodes and 10,000 pods: 8,000 bound in {:.1?}", times[7_999] - times[0]);
+    let report = |when: &str| {
+        let status = procfs::process::Process::new(scheduler.process.pid() as i32)
+            .and_then(|it| it.status());
+        let peak_kib = status.ok().and_then(|status| status.vmhwm).expect("it runs");
+        println!("  peak resident memory {when}: {:.0} MB", peak_kib as f64 * 1024.0 / 1e6);
+    };
+    cluster.until("each has its event", || cluster.count_events() >= 10_000);
+    report("once each pod has its event");
+    let site = Site::of(&scheduler.client);
+    assert_eq!(site.view("")["totals"]["waiting"], 2_000);
+    site.get("/metrics");
+    for command in ["jobs", "why 10000", "policy use sjf"] {
+        scheduler.run(command);
+    }
+    report("after the dashboard, `jobs`, `why` and a swap");
+    scheduler.assert_policy_is_blameless();
+}

@@ -1,0 +1,48 @@
+//! `hotberth kubernetes`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::hosting::Hosting;
+use crate::model::Span;
+
+#[derive(Args)]
+pub struct Options {
+    /// How to reach the cluster [default: $KUBECONFIG or ~/.kube/config, else the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// How long a standby waits for a leader that has gone silent
+    #[arg(long, value_name = "T", default_value = "15s", value_parser = lease_duration)]
+    lease_duration: Span,
+    /// Where the journal and compiled policies are kept [default: a temporary directory]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    #[command(flatten)]
+    hosting: Hosting,
+}
+
+fn lease_duration(text: &str) -> Result<Span, String> {
+    let span = Some(text.parse()?).filter(|span| (Span::from_secs(2)..=Span::HOUR).contains(span));
+    span.ok_or_else(|| "it must be from 2s to 1h".into())
+}
+
+#[cfg(feature = "kubernetes")]
+pub fn run(
+    Options { kubeconfig, lease_duration, state_dir, hosting }: Options,
+) -> Result<ExitCode> {
+    let options = crate::kubernetes::Options { kubeconfig, lease_duration: lease_duration.into() };
+    hosting.run(|mut config, settings| {
+        config.state_dir = state_dir.or(config.state_dir);
+        crate::kubernetes::run(config, settings, &options)
+    })
+}
+
+#[cfg(not(feature = "kubernetes"))]
+pub fn run(_: Options) -> Result<ExitCode> {
+    anyhow::bail!(
+        "this hotberth was built without Kubernetes; in its source, run `cargo install --locked --path . --features kubernetes`"
+    )
+}

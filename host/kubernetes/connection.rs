@@ -1,0 +1,41 @@
+//! The way to the API server.
+
+use std::error::Error;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+
+/// With the server's host name.
+pub async fn connect(kubeconfig: Option<&Path>) -> Result<(Client, String)> {
+    let mut config = match kubeconfig {
+        Some(path) => {
+            let read = async {
+                Config::from_custom_kubeconfig(
+                    Kubeconfig::read_from(path)?,
+                    &KubeConfigOptions::default(),
+                )
+                .await
+            };
+            read.await.with_context(|| format!("cannot use {} as a kubeconfig", path.display()))?
+        }
+        None => {
+            Config::infer().await.context("there is no cluster to be found; give --kubeconfig")?
+        }
+    };
+    // A disruption budget's refusal looks like throttling. And before a second try, there may be news.
+    config.default_retry = false;
+    let host = config.cluster_url.host().unwrap_or("Kubernetes").to_owned();
+    Ok((Client::try_from(config).context("cannot set up a connection to the API server")?, host))
+}
+
+/// The server's own words, or else the innermost cause.
+pub fn describe(error: &(dyn Error + 'static)) -> String {
+    let causes = || std::iter::successors(Some(error), |&error| error.source());
+    let answer = causes().find_map(|error| match error.downcast_ref() {
+        Some(kube::Error::Api(status)) => Some(status.message.clone()),
+        _ => None,
+    });
+    answer.unwrap_or_else(|| causes().last().unwrap_or(error).to_string())
+}

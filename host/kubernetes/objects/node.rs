@@ -1,0 +1,88 @@
+//! A node.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1 as core;
+
+use super::constraints::Taint;
+use super::quantity::thousandths;
+use super::{ATTRIBUTE_PREFIX, GPU, Labels};
+use crate::model::{Amounts, Gpu, Mib};
+
+const CORDON: &str = "node.kubernetes.io/unschedulable";
+/// Time-slicing can make a node offer any number, each of which costs memory here.
+const MAX_GPUS: u32 = 1_024;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    pub allocatable: Amounts,
+    /// Unhealthy ones included, which are not allocatable.
+    pub gpus: u32,
+    pub is_ready: bool,
+    pub(super) labels: Labels,
+    pub(super) taints: Vec<Taint>,
+}
+
+impl Node {
+    pub fn read(core::Node { metadata, spec, status }: core::Node) -> Self {
+        let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+        let [capacity, allocatable] = [status.capacity, status.allocatable].map(|list| {
+            let each = list.into_iter().flatten();
+            Amounts::from_iter(
+                each.filter_map(|(name, amount)| Some((name, thousandths(&amount)?))),
+            )
+        });
+        let hard = spec.taints.into_iter().flatten().filter(|it| it.effect != "PreferNoSchedule");
+        let taints = hard.map(|it| Taint {
+            key: it.key,
+            value: it.value.unwrap_or_default(),
+            effect: it.effect,
+        });
+        let cordon =
+            Taint { key: CORDON.into(), value: String::new(), effect: "NoSchedule".into() };
+        let is_ailing =
+            status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status != "True");
+        Self {
+            name: metadata.name.unwrap_or_default(),
+            gpus: capacity.units(GPU).max(allocatable.units(GPU)).min(MAX_GPUS),
+            allocatable,
+            is_ready: !is_ailing && metadata.deletion_timestamp.is_none(),
+            labels: metadata.labels.unwrap_or_default(),
+            taints: taints.chain((spec.unschedulable == Some(true)).then_some(cordon)).collect(),
+        }
+    }
+
+    /// One that has been deleted, or that only a pod has named.
+    pub fn absent(name: String) -> Self {
+        Self {
+            name,
+            allocatable: Amounts::default(),
+            gpus: 0,
+            is_ready: false,
+            labels: Labels::new(),
+            taints: Vec::new(),
+        }
+    }
+
+    pub fn is_cordoned(&self) -> bool {
+        self.taints.iter().any(|taint| taint.key == CORDON)
+    }
+
+    /// Going by the labels that NVIDIA's feature discovery sets.
+    pub fn gpu(&self) -> Gpu {
+        let label = |name| self.labels.get(name);
+        Gpu {
+            model: label("nvidia.com/gpu.product").map_or("unknown", String::as_str).into(),
+            memory: label("nvidia.com/gpu.memory").and_then(|mib| mib.parse().ok()).map(Mib),
+            ready: true,
+        }
+    }
+
+    pub fn attributes(&self) -> BTreeMap<String, String> {
+        let own = |(label, value): (&String, &String)| {
+            Some((label.strip_prefix(ATTRIBUTE_PREFIX)?.into(), value.clone()))
+        };
+        self.labels.iter().filter_map(own).collect()
+    }
+}

@@ -1,0 +1,177 @@
+//! A pod, of any scheduler.
+
+use std::fmt;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{self as core, PodSpec, PodStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{self as meta, ObjectMeta};
+
+use super::{Constraints, GPU, Labels, Repulsion, SCHEDULER_NAME, Wishes, constraints, demand};
+use crate::model::{Amounts, DEFAULT_GRACE, Span, Time};
+
+const INDEX: &str = "batch.kubernetes.io/job-completion-index";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Uid(pub Arc<str>);
+
+#[derive(Clone, Debug)]
+pub struct Address {
+    pub namespace: String,
+    pub name: String,
+    pub uid: Uid,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Debug)]
+pub struct Pod {
+    pub address: Address,
+    pub node: Option<String>,
+    pub needs: Amounts,
+    pub life: Life,
+    pub repulsions: Vec<Repulsion>,
+    /// None if it is another scheduler's.
+    pub ours: Option<Box<Candidate>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Life {
+    Live,
+    /// It is being deleted, and still holds its place.
+    Leaving,
+    Over(Fate),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Succeeded,
+    Failed,
+    /// By the kubelet, before any of its containers was made.
+    TurnedAway,
+    Deleted,
+}
+
+/// What only its own scheduler needs to know of a pod.
+#[derive(Debug)]
+pub struct Candidate {
+    pub version: String,
+    /// These two are in whole seconds.
+    pub created: Time,
+    pub bound: Option<Time>,
+    pub constraints: Constraints,
+    pub unsupported: Option<&'static str>,
+    pub is_gated: bool,
+    pub wishes: Result<Wishes, String>,
+    /// Of its job.
+    pub name: String,
+    pub lineage: Lineage,
+    pub grace: Span,
+    pub time_limit: Option<Span>,
+    /// What its condition says of why it is pending.
+    pub told: Option<String>,
+    pub(super) labels: Labels,
+}
+
+/// What the pods of a gang have in common, or a pod and the one that is made in its place.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lineage(Arc<str>);
+
+impl Pod {
+    pub fn read(core::Pod { metadata, spec, status }: core::Pod) -> Self {
+        let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+        let address = Address {
+            namespace: metadata.namespace.clone().unwrap_or_default(),
+            name: metadata.name.clone().unwrap_or_default(),
+            uid: Uid(metadata.uid.as_deref().unwrap_or_default().into()),
+        };
+        let (needs, life) = (demand::needs(&spec, &status), life(&metadata, &status));
+        let is_ours = spec.scheduler_name.as_deref() == Some(SCHEDULER_NAME);
+        Self {
+            ours: is_ours
+                .then(|| Box::new(Candidate::read(&address, metadata, &spec, &status, &needs))),
+            repulsions: Repulsion::all_of(&spec, &address.namespace),
+            node: spec.node_name.filter(|name| !name.is_empty()),
+            address,
+            needs,
+            life,
+        }
+    }
+}
+
+fn life(metadata: &ObjectMeta, status: &PodStatus) -> Life {
+    let containers = [&status.container_statuses, &status.init_container_statuses];
+    let has_begun = containers.into_iter().flatten().flatten().any(|it| it.container_id.is_some());
+    match (status.phase.as_deref(), metadata.deletion_timestamp.is_some()) {
+        (Some("Succeeded" | "Failed"), true) => Life::Over(Fate::Deleted),
+        (Some("Succeeded"), false) => Life::Over(Fate::Succeeded),
+        (Some("Failed"), false) if has_begun => Life::Over(Fate::Failed),
+        (Some("Failed"), false) => Life::Over(Fate::TurnedAway),
+        (_, true) => Life::Leaving,
+        (_, false) => Life::Live,
+    }
+}
+
+impl Candidate {
+    fn read(
+        address: &Address,
+        metadata: ObjectMeta,
+        spec: &PodSpec,
+        status: &PodStatus,
+        needs: &Amounts,
+    ) -> Self {
+        let (labels, annotations) =
+            (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+        let owner =
+            metadata.owner_references.iter().flatten().find(|it| it.controller == Some(true));
+        let wishes = Wishes::read(&labels, &annotations).and_then(|wishes| match wishes.size() {
+            2.. if needs.units(GPU) == 0 => {
+                Err(format!("each pod of a gang must ask for `{GPU}`; leave this one out of it"))
+            }
+            2.. if wishes.gang.is_none() && owner.is_none() => {
+                Err("a pod without a controller must name its gang in `hotberth/gang`".into())
+            }
+            _ => Ok(wishes),
+        });
+        let gang = wishes.as_ref().ok().filter(|wishes| wishes.size() > 1).map(|it| &it.gang);
+        let (name, descent) = match (gang, owner) {
+            (Some(Some(gang)), _) => (gang, format!("gang/{gang}")),
+            (Some(None), Some(owner)) => (&owner.name, format!("gang-of/{}", owner.uid)),
+            (None, Some(owner)) if owner.kind != "StatefulSet" => {
+                let index = annotations.get(INDEX).map_or("", String::as_str);
+                (&address.name, format!("pod-of/{}/{index}", owner.uid))
+            }
+            _ => (&address.name, format!("pod/{}", address.name)),
+        };
+        let scheduled = status.conditions.iter().flatten().find(|it| it.type_ == "PodScheduled");
+        let seconds = |seconds: Option<i64>| Some(Span::from_secs(seconds?.try_into().ok()?));
+        let time = |time: Option<&meta::Time>| Some(Time(0) + seconds(Some(time?.0.as_second()))?);
+        Self {
+            version: metadata.resource_version.unwrap_or_default(),
+            created: time(metadata.creation_timestamp.as_ref()).unwrap_or_default(),
+            bound: time(
+                scheduled
+                    .filter(|it| it.status == "True")
+                    .and_then(|it| it.last_transition_time.as_ref()),
+            ),
+            constraints: Constraints::of(spec),
+            unsupported: constraints::unsupported(spec),
+            is_gated: spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty()),
+            name: name.clone(),
+            lineage: Lineage(format!("{}/{descent}", address.namespace).into()),
+            grace: seconds(spec.termination_grace_period_seconds).unwrap_or(DEFAULT_GRACE),
+            time_limit: seconds(spec.active_deadline_seconds),
+            told: scheduled.and_then(|it| it.message.clone()),
+            wishes,
+            labels,
+        }
+    }
+
+    /// In order of creation, as far as can be told: within a second, versions are all there is to go by.
+    pub fn seniority(&self) -> (Time, Option<u64>) {
+        (self.created, self.version.parse().ok())
+    }
+}

@@ -1,0 +1,106 @@
+//! Groups that hold their places in the engine, whether or not their pods are there yet.
+
+use super::Scheduler;
+use super::group::{Launch, Roll};
+use crate::engine::{Pause, Spread};
+use crate::model::{JobId, Span};
+
+/// For a controller to replace evicted pods. A Job's may back off for six minutes.
+const SUCCESSION: Span = Span::from_secs(600);
+
+impl Scheduler {
+    pub(super) fn review_running(&mut self, id: JobId) -> Option<()> {
+        let group = self.groups.get(&id)?;
+        let (roll, seats) = (self.roll(group), self.seats(id)?);
+        if roll.asked > 0 {
+            return None;
+        }
+        if roll.bound.iter().any(|(node, pods)| seats.get(node) < Some(pods)) {
+            // Somebody else has bound them, so it is adopted where it is.
+            return self.take_back(id);
+        }
+        if roll.bound.is_empty() && (group.launch == Launch::Done || group.has_succeeded()) {
+            return self.end(id);
+        }
+        match &group.launch {
+            Launch::Failed(_) if roll.bound.is_empty() => self.await_successors(id, false),
+            Launch::Failed(_) => self.evict(id),
+            _ if roll.vacancies == 0 => self.review_complete(id, &roll, &seats),
+            Launch::UnderWay if roll.pending.len() < roll.vacancies => {
+                self.give_up_launch(id, "one of its pods has gone".into())
+            }
+            _ if roll.pending.is_empty() => None,
+            _ => self.queue_to_bind(id),
+        }
+    }
+
+    fn review_complete(&mut self, id: JobId, roll: &Roll, seats: &Spread) -> Option<()> {
+        let group = self.groups.get_mut(&id)?;
+        group.launch = Launch::Done;
+        group.obstacle = (!roll.pending.is_empty())
+            .then(|| "its gang runs with all the pods that it has room for".into());
+        if !group.is_gang() {
+            // They came for a pod that was not evicted after all.
+            roll.pending.iter().for_each(|uid| _ = self.leave_group(uid));
+            self.stale.pods.extend(roll.pending.iter().cloned());
+        } else if *seats != roll.bound {
+            // The places of pods that have succeeded are free again.
+            self.helm.engine.reseat(id, &roll.bound, 0);
+            self.stale.nodes.extend(seats.keys());
+        }
+        Some(())
+    }
+
+    pub(super) fn review_stopping(&mut self, id: JobId) -> Option<()> {
+        let group = self.groups.get(&id)?;
+        let roll = self.roll(group);
+        match (roll.asked, roll.bound.is_empty()) {
+            (1.., _) => None,
+            (0, false) => self.evict(id),
+            (0, true) if group.has_succeeded() => self.end(id),
+            (0, true) => self.await_successors(id, group.launch == Launch::Done),
+        }
+    }
+
+    /// A gang starts together or not at all, so any pods that are bound must go again.
+    pub(super) fn give_up_launch(&mut self, id: JobId, why: String) -> Option<()> {
+        if self.roll(self.groups.get(&id)?).bound.is_empty() {
+            return self.take_back(id);
+        }
+        self.groups.get_mut(&id)?.launch = Launch::Failed(why);
+        self.stale.groups.insert(id);
+        Some(())
+    }
+
+    /// How many pods its allocation is for, on each node.
+    pub(super) fn seats(&self, id: JobId) -> Option<Spread> {
+        let job = self.helm.engine.job(id)?;
+        let shape = self.classes.shape(job.scope);
+        Some(job.status.allocation.iter().map(|slot| (slot.node, shape.pods_in(slot))).collect())
+    }
+
+    fn await_successors(&mut self, id: JobId, preempted: bool) -> Option<()> {
+        let until = self.now() + SUCCESSION;
+        self.groups.get_mut(&id)?.awaited_until = until;
+        self.stale.later.insert((until, id));
+        preempted.then(|| self.helm.metrics.note_preemption());
+        self.pause(id, preempted)
+    }
+
+    fn take_back(&mut self, id: JobId) -> Option<()> {
+        self.pause(id, false)
+    }
+
+    fn pause(&mut self, id: JobId, preempted: bool) -> Option<()> {
+        self.stale.nodes.extend(self.seats(id)?.keys());
+        self.stale.groups.insert(id);
+        self.helm.engine.paused(id, Pause { preempted, frozen: false });
+        Some(())
+    }
+
+    fn end(&mut self, id: JobId) -> Option<()> {
+        self.stale.nodes.extend(self.seats(id)?.keys());
+        self.helm.engine.end(id, self.groups.get(&id)?.outcome());
+        Some(())
+    }
+}

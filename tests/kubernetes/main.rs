@@ -1,0 +1,20 @@
+//! `hotberth kubernetes` against real control planes, with only the rights that the manifests give it.
+//! `.ci/run kubernetes` provides the programs, and each test fails without them or without root.
+//!
+//! Every GPU is only a number in a node's status. But for `kubelet`, so is every node: its pods do not
+//! run, and the tests say what becomes of them.
+
+#![cfg(test)]
+
+mod constraints;
+mod failures;
+mod gangs;
+mod kubelet;
+mod placing;
+mod policies;
+mod preemption;
+#[doc(hidden)]
+pub mod rig;
+#[doc(hidden)]
+#[path = "../support/mod.rs"]
+pub mod support;

@@ -1,0 +1,63 @@
+//! Evictions, and the budgets that forbid them.
+
+use hotberth::api::{Share, State};
+use serde_json::json;
+
+use crate::rig::{Cluster, Scheduler, gang, node, pod};
+
+const BUDGETS: &str = "/apis/policy/v1/namespaces/default/poddisruptionbudgets";
+
+#[test]
+fn an_urgent_pod_is_bound_once_a_victim_that_may_go_has_gone() {
+    let cluster = Cluster::start();
+    let _controllers = cluster.start_controllers("disruption-controller");
+    cluster.create([node("only", 3)]);
+    let config = "policy = 'pickyman'\nmin_run = 0\nurgent_users = ['default']";
+    let scheduler = Scheduler::start(&cluster, config, "");
+    let victims = || {
+        gang("victim", 2, 1).map(|pod| {
+            pod.wish("interrupt", "restart")
+                .label("app", "victim")
+                .spec("terminationGracePeriodSeconds", 45)
+        })
+    };
+    cluster.create(victims().chain([pod("bystander", 1)]));
+    cluster.await_bound("", 3).iter().for_each(|pod| cluster.set_phase(pod, "Running"));
+    let job = scheduler.await_job("victim", |job| job.state == State::Running);
+
+    let budget = json!({ "minAvailable": 2, "selector": { "matchLabels": { "app": "victim" } } });
+    cluster.post(BUDGETS, &json!({ "metadata": { "name": "guard" }, "spec": budget }));
+    cluster.until("the budget counts", || {
+        cluster.get(&format!("{BUDGETS}/guard"))["status"]["currentHealthy"] == 2
+    });
+    cluster.create([pod("urgent", 2).wish("urgent", true)]);
+    cluster.await_event("victim-0", "FailedPreemption", "disruption budget");
+    scheduler.await_job("victim", |job| job.state == State::Running);
+    assert!(!cluster.is_leaving("victim-0") && !cluster.is_leaving("victim-1"));
+
+    cluster.request("DELETE", &format!("{BUDGETS}/guard"), &json!(null)).unwrap();
+    cluster.await_event("victim-0", "Preempted", "preempted under pickyman");
+    cluster.await_event("victim-1", "Preempted", "preempted under pickyman");
+    assert_eq!(cluster.pod("victim-0")["metadata"]["deletionGracePeriodSeconds"], 45);
+    cluster.remove("victim-0");
+    cluster.create([pod("opportunist", 1)]);
+    cluster.await_pending("opportunist", "job");
+    assert_eq!(cluster.node_of("urgent"), None);
+    cluster.remove("opportunist");
+    cluster.remove("victim-1");
+    cluster.await_node("urgent");
+    assert!(!cluster.is_leaving("bystander"));
+
+    // Pods that are made anew go on as the same job.
+    let paused = scheduler.await_job("victim", |job| job.state == State::Waiting);
+    cluster.create(victims());
+    cluster.await_pending("victim-1", &format!("job {} waits", job.id));
+    cluster.set_phase("urgent", "Succeeded");
+    cluster.await_bound("victim", 2);
+    let resumed = scheduler.await_job("victim", |job| job.state == State::Running);
+    assert_eq!((resumed.id, resumed.preemptions, resumed.runs.len()), (job.id, 1, 2));
+    let shares: Vec<Share> = scheduler.client.get("/v1/shares").unwrap();
+    assert!(shares[0].received_gpu_s > 2.0 * paused.ran_for_s.as_secs_f64(), "{shares:?}");
+    cluster.assert_no_node_is_oversubscribed();
+    scheduler.assert_policy_is_blameless();
+}
