@@ -20,6 +20,7 @@ mod loading;
 mod lucid;
 mod operating;
 mod pickyman;
+mod pods;
 mod policies;
 mod preemption;
 mod profiling;

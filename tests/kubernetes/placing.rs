@@ -40,8 +40,6 @@ fn pods_are_bound_in_the_policys_order_beside_those_of_kube_scheduler() {
     cluster.await_node(&next(202));
     cluster.await_node(&next(203));
 
-    cluster.create([pod("late", 1).foreign()]);
-    cluster.await_pending("late", "Insufficient nvidia.com/gpu");
     assert_eq!(cluster.bound("ours").len(), 203);
     cluster.assert_no_node_is_oversubscribed();
     cluster.await_event(&next(203), "Scheduled", "under sjf");
@@ -56,6 +54,31 @@ fn pods_are_bound_in_the_policys_order_beside_those_of_kube_scheduler() {
     let metrics = site.get("/metrics");
     assert_contains(&metrics, "hotberth_gpus{state=\"busy\"} 404");
     assert_contains(&metrics, "hotberth_gpus{state=\"foreign\"} 396");
+}
+
+#[test]
+fn two_schedulers_that_want_more_than_there_is_do_not_fill_the_same_place() {
+    let cluster = Cluster::start();
+    let _peer = cluster.start_kube_scheduler();
+    cluster.create_all(nodes(100));
+    let scheduler = Scheduler::start(&cluster, "", "");
+    cluster.create([pod("first-ours", 8), pod("first-theirs", 8).foreign()]);
+    cluster.await_bound("first", 2);
+    let both = pods("ours", 150, 4).zip(pods("theirs", 150, 4));
+    cluster.create_all(both.flat_map(|(ours, theirs)| [ours, theirs.foreign()]));
+    cluster.await_bound("", 2 + 196);
+    cluster.assert_no_node_is_oversubscribed();
+
+    // Each has a pod waiting for the very place that comes free.
+    cluster.create([pod("late", 4).foreign()]);
+    cluster.await_pending("late", "Insufficient nvidia.com/gpu");
+    cluster.await_pending("ours-149", "job");
+    cluster.remove("theirs-0");
+    cluster.await_node("late");
+    cluster.remove("theirs-1");
+    cluster.await_bound("", 2 + 196);
+    cluster.assert_no_node_is_oversubscribed();
+    scheduler.assert_policy_is_blameless();
 }
 
 #[test]

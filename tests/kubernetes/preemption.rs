@@ -3,8 +3,9 @@
 use hotberth::api::{Share, State};
 use serde_json::json;
 
-use crate::rig::{Cluster, Scheduler, gang, node, pod};
+use crate::rig::{Cluster, Object, Scheduler, gang, node, pod};
 
+const PREEMPTIVE: &str = "policy = 'pickyman'\nmin_run = 0\nurgent_users = ['default']";
 const BUDGETS: &str = "/apis/policy/v1/namespaces/default/poddisruptionbudgets";
 
 #[test]
@@ -12,8 +13,7 @@ fn an_urgent_pod_is_bound_once_a_victim_that_may_go_has_gone() {
     let cluster = Cluster::start();
     let _controllers = cluster.start_controllers("disruption-controller");
     cluster.create([node("only", 3)]);
-    let config = "policy = 'pickyman'\nmin_run = 0\nurgent_users = ['default']";
-    let scheduler = Scheduler::start(&cluster, config, "");
+    let scheduler = Scheduler::start(&cluster, PREEMPTIVE, "");
     let victims = || {
         gang("victim", 2, 1).map(|pod| {
             pod.wish("interrupt", "restart")
@@ -60,4 +60,31 @@ fn an_urgent_pod_is_bound_once_a_victim_that_may_go_has_gone() {
     assert!(shares[0].received_gpu_s > 2.0 * paused.ran_for_s.as_secs_f64(), "{shares:?}");
     cluster.assert_no_node_is_oversubscribed();
     scheduler.assert_policy_is_blameless();
+}
+
+#[test]
+fn a_pod_that_its_controller_makes_while_the_victim_leaves_goes_on_with_the_job() {
+    let cluster = Cluster::start();
+    cluster.create([node("only", 1)]);
+    let scheduler = Scheduler::start(&cluster, PREEMPTIVE, "");
+    let replica = |name: &str| -> Object {
+        let mut pod = pod(name, 1).wish("interrupt", "checkpoint");
+        let owner = json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "set", "uid": "1", "controller": true });
+        pod.0["metadata"]["ownerReferences"] = json!([owner]);
+        pod
+    };
+    cluster.create([replica("old")]);
+    cluster.await_node("old");
+    let job = scheduler.await_job("old", |_| true);
+    cluster.create([pod("urgent", 1).wish("urgent", true)]);
+    cluster.await_event("old", "Preempted", "preempted under pickyman");
+    cluster.create([replica("new"), replica("another")]);
+    cluster
+        .await_pending("new", &format!("job {} waits: its earlier pods have yet to leave", job.id));
+    cluster.remove("old");
+    cluster.await_node("urgent");
+    let heir = scheduler.await_job("new", |job| job.state == State::Waiting);
+    assert_eq!((heir.id, heir.preemptions, heir.submitted_s), (job.id, 1, job.submitted_s));
+    assert_eq!(scheduler.await_job("another", |_| true).preemptions, 0);
+    cluster.assert_no_node_is_oversubscribed();
 }

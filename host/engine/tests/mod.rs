@@ -2,6 +2,7 @@
 
 mod invariants;
 mod lifecycle;
+mod pods;
 mod validation;
 
 use std::collections::{BTreeMap, VecDeque};

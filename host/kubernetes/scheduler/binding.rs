@@ -26,8 +26,13 @@ impl Scheduler {
 
     pub(super) fn send_bindings(&mut self) {
         while self.bindings < WIDTH
-            && let Some(id) = self.to_bind.pop_front()
+            && let Some(&id) = self.to_bind.front()
         {
+            if let Some(until) = self.gives_way_until(id) {
+                self.stale.later.insert((until, id));
+                break;
+            }
+            self.to_bind.pop_front();
             self.bind(id);
             self.follow_effects();
         }

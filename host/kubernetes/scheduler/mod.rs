@@ -12,6 +12,7 @@ mod nodes;
 mod notices;
 mod pods;
 mod reasons;
+mod rivals;
 mod running;
 mod views;
 mod waiting;
@@ -24,6 +25,7 @@ use group::Group;
 use nodes::Nodes;
 use notices::Notices;
 use pods::Tracked;
+use rivals::Rivals;
 use views::Ended;
 
 use super::courier::Courier;
@@ -84,6 +86,7 @@ pub struct Scheduler {
     sight: (Sight<NodeId>, Sight<Uid>),
     /// The pods on nodes that have a required anti-affinity.
     repellers: BTreeSet<Uid>,
+    rivals: Rivals,
     groups: BTreeMap<JobId, Group>,
     /// The groups that a new pod may belong to: gangs, and those whose pod was evicted.
     lineages: BTreeMap<Lineage, BTreeSet<JobId>>,
@@ -113,6 +116,7 @@ impl Scheduler {
             pods: BTreeMap::new(),
             sight: (Sight::InDoubt(BTreeSet::new()), Sight::InDoubt(BTreeSet::new())),
             repellers: BTreeSet::new(),
+            rivals: Rivals::default(),
             groups: BTreeMap::new(),
             lineages: BTreeMap::new(),
             classes: Classes::default(),

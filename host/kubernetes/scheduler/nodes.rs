@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Scheduler, Sight};
 use crate::kubernetes::objects::{CPU, GPU, Node, Uid};
 use crate::kubernetes::watch::Sighting;
-use crate::model::{self, Amounts, Capabilities, NodeId};
+use crate::model::{self, Amounts, Capabilities, NodeId, Time};
 
 #[derive(Default)]
 pub struct Nodes {
@@ -21,6 +21,8 @@ pub struct Site {
     pub exists: bool,
     /// With those that are being bound to it.
     pub pods: BTreeSet<Uid>,
+    /// When it last changed, or a pod left it.
+    pub opened_at: Time,
     /// Whether the scopes have yet to hear of a change in the node itself.
     has_changed: bool,
 }
@@ -35,6 +37,7 @@ impl Nodes {
             node: Node::absent(name.into()),
             exists: false,
             pods: BTreeSet::new(),
+            opened_at: Time(0),
             has_changed: true,
         };
         let id = self.spare.pop_first().unwrap_or(NodeId(self.sites.len() as u32));
@@ -88,6 +91,7 @@ impl Scheduler {
         // Most news of a node is its heartbeat.
         if site.has_changed || site.exists != exists || site.node != node {
             (site.node, site.exists, site.has_changed) = (node, exists, true);
+            site.opened_at = self.helm.engine.now();
             self.stale.nodes.insert(id);
         }
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::reasons::Reasons;
 use super::{Scheduler, TICK};
-use crate::kubernetes::courier::{Notice, Occasion};
+use crate::kubernetes::courier::{self, Notice, Occasion};
 use crate::kubernetes::objects::Address;
 use crate::model::{Span, Time};
 use crate::text::one_line;
@@ -36,7 +36,7 @@ impl Notices {
 
 impl Scheduler {
     pub(super) fn send_notices(&mut self) {
-        if !self.to_bind.is_empty() {
+        if self.bindings >= courier::WIDTH {
             return;
         }
         if self.notices.queue.is_empty() && self.notices.next_sweep <= self.now() {

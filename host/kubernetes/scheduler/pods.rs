@@ -54,6 +54,12 @@ impl Tracked {
 
 impl Scheduler {
     pub fn see_pod(&mut self, sighting: Sighting<Pod>) {
+        match &sighting {
+            Sighting::Doubt => self.rivals.forget_all(),
+            Sighting::Seen(pod) => self.rivals.see(pod, self.helm.engine.now()),
+            Sighting::Gone(pod) => self.rivals.forget(&pod.address.uid),
+            Sighting::AllSeen => {}
+        }
         match sighting {
             Sighting::Doubt => self.sight.1 = Sight::InDoubt(self.pods.keys().cloned().collect()),
             Sighting::Seen(Pod { address, life: Life::Over(fate), node, .. })
@@ -114,6 +120,9 @@ impl Scheduler {
             && let Some(group) = tracked.group.and_then(|id| self.groups.get_mut(&id))
         {
             group.note_fate(fate, tracked.is_replacement);
+        }
+        if let Some(node) = tracked.seat.node() {
+            self.nodes[node].opened_at = self.now();
         }
         self.seat(uid, Seat::None);
         self.leave_group(uid);

@@ -131,7 +131,7 @@ impl Scheduler {
         self.helm.engine.withdraw(id);
         let (now, group) = (self.now(), self.groups.get(&id)?);
         let ours = || self.members(group).filter_map(|member| Some((member, member.ours()?)));
-        let since = ours().filter_map(|(_, it)| it.bound).min().unwrap_or(now).min(now);
+        let since = ours().filter_map(|(_, it)| it.bound).min().unwrap_or(now);
         // A pod that is younger than the bindings has come in place of one that was lost.
         let is_half_bound = roll.vacancies > 0
             && ours().any(|(member, it)| member.is_pending() && it.created <= since);
@@ -153,7 +153,7 @@ impl Scheduler {
 
         let mut job = self.renew(id, request, class)?;
         let last_run = self.groups.get(&id)?.record.progress.runs.last();
-        let since = last_run.and_then(|run| run.end_s).map_or(since, |end| since.max(end));
+        let since = last_run.and_then(|run| run.end_s).map_or(since, |end| since.max(end)).min(now);
         job.status = Status {
             phase: Phase::Running,
             since,
