@@ -268,7 +268,7 @@ pub struct Scope {
     pub id: ScopeId,
     /// In ascending order.
     pub nodes: Vec<NodeId>,
-    /// GPUs of those nodes that are not of the model asked for.
+    /// GPUs of those nodes that it may not use, in ascending order.
     pub excluded: Vec<GpuId>,
 }
 
