@@ -148,3 +148,10 @@ fn each_commands_help_begins_with_its_summary() {
         assert!(succeeds(&mut hotberth([name, "-h"])).starts_with(first_words), "{name}");
     }
 }
+
+#[test]
+#[cfg(not(feature = "kubernetes"))]
+fn a_build_without_kubernetes_says_how_to_get_it() {
+    let mut command = crate::support::hotberth(["kubernetes", "--kubeconfig", "missing"]);
+    crate::support::fails(&mut command, "--features kubernetes");
+}

@@ -34,7 +34,7 @@ impl Scheduler {
                     (Some(mode), Some(format!("preempted under {}: {reason}", policy.name)));
                 self.stale.groups.insert(job);
                 let group = self.groups.get(&job)?;
-                self.set_open(
+                self.expect_pods(
                     job,
                     group.is_gang() || self.members(group).all(|pod| !pod.is_pending()),
                 )
@@ -60,7 +60,7 @@ impl Scheduler {
         group.record.progress.runs.push(run);
         group.record.progress.remark = None;
         let is_gang = group.is_gang();
-        self.set_open(job.id, is_gang)
+        self.expect_pods(job.id, is_gang)
     }
 
     fn gpu_names(&self, job: &Job) -> Vec<String> {

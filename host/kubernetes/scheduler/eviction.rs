@@ -69,6 +69,6 @@ impl Scheduler {
         if is_hurt {
             self.helm.engine.spare(id, self.now() + REPRIEVE);
         }
-        self.set_open(id, self.groups.get(&id)?.is_gang())
+        self.expect_pods(id, self.groups.get(&id)?.is_gang())
     }
 }

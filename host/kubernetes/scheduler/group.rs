@@ -146,7 +146,7 @@ impl Scheduler {
         self.groups.get_mut(&id)?.pods.push(uid.clone());
         self.pods.get_mut(uid)?.group = Some(id);
         self.stale.groups.insert(id);
-        self.set_open(id, size > 1)
+        self.expect_pods(id, size > 1)
     }
 
     pub(super) fn leave_group(&mut self, uid: &Uid) -> Option<()> {
@@ -157,7 +157,7 @@ impl Scheduler {
     }
 
     /// Says whether new pods of its lineage join it.
-    pub(super) fn set_open(&mut self, id: JobId, is_open: bool) -> Option<()> {
+    pub(super) fn expect_pods(&mut self, id: JobId, is_open: bool) -> Option<()> {
         let lineage = &self.groups.get(&id)?.lineage;
         if is_open {
             self.lineages.entry(lineage.clone()).or_default().insert(id);
@@ -173,7 +173,7 @@ impl Scheduler {
 
     /// Any pods that it still has make a new job.
     pub(super) fn disband(&mut self, id: JobId) -> Option<Record> {
-        self.set_open(id, false);
+        self.expect_pods(id, false);
         let group = self.groups.remove(&id)?;
         for uid in group.pods {
             self.leave_group(&uid);
