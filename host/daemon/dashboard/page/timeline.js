@@ -35,7 +35,7 @@ export function timeline(view) {
   const ticks = ticksBetween(from, view.now_s).filter((time) => Math.abs(at(time) - 0.5) < 0.5 - TICK_MARGIN);
 
   return [
-    element(".chart",
+    element(view.gpus[0]?.name ? ".chart.cluster" : ".chart",
       row("terms", "policy", terms.map(term)),
       rows.map((bars, gpu) => row("runs", gpuName(view.gpus[gpu]), bars.map(bar))),
       row("queue", "waiting", [queue, longest > 0 && element("span.peak", peak)]),
