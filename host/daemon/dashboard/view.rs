@@ -9,8 +9,9 @@ use super::policies::Policies;
 use super::snapshots::Snapshot;
 use super::timeline::{Timeline, Window};
 use crate::api::{self, GpuState, Service, Share, State};
-use crate::daemon::scheduler::Overview;
+use crate::daemon::helm::Overview;
 use crate::model::{Mib, Span, Time};
+use crate::node::device::Kind;
 use crate::node::health::Health;
 
 const ACTIVE_PER_PAGE: usize = 16;
@@ -59,6 +60,8 @@ struct Totals {
 #[derive(Serialize)]
 struct Gpu<'a> {
     index: usize,
+    /// In a cluster, with its node's.
+    name: Option<&'a str>,
     model: &'a str,
     #[serde(rename = "virtual")]
     is_virtual: bool,
@@ -79,7 +82,7 @@ impl<'a> View<'a> {
         Self {
             now_s: present.now,
             version: env!("CARGO_PKG_VERSION"),
-            node: &present.node.name,
+            node: &present.place,
             database_writable: present.storage_failure.is_none(),
             totals: Totals {
                 running: running().count(),
@@ -106,6 +109,7 @@ impl<'a> Gpu<'a> {
         let holders = gpu.jobs.iter().flat_map(|id| jobs.binary_search_by_key(id, |job| job.id));
         Self {
             index: gpu.index,
+            name: (gpu.kind == Kind::Remote).then_some(&gpu.uuid),
             model: &gpu.model,
             is_virtual: gpu.is_virtual,
             state: gpu.state(),

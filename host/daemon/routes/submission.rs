@@ -11,14 +11,15 @@ use super::failure::parse;
 use super::{Answer, Failure, Shared};
 use crate::api::{Receipt, Submission};
 use crate::daemon::config::Config;
+use crate::daemon::helm::ShuttingDown;
 use crate::daemon::membership::tenant_of;
-use crate::daemon::scheduler::{Batch, ShuttingDown, SubmitError};
+use crate::daemon::scheduler::{Batch, SubmitError};
 use crate::model::{DEFAULT_GRACE, Interrupt, Request, Span};
 use crate::node::protocol::{OsText, Program};
 use crate::text::one_line;
 
-const NAME_CHARS: usize = 200;
-const ATTRIBUTES: usize = 32;
+const NAME_CHARS: usize = Request::TEXT_CHARS;
+const ATTRIBUTES: usize = Request::ATTRIBUTES;
 const MAX_ARRAY: u32 = 10_000;
 const MAX_AFTER: usize = 10_000;
 /// Each job of an array is stored whole, and scheduling waits for that.
@@ -32,8 +33,8 @@ pub async fn submit(
     body: Bytes,
 ) -> Answer<Receipt> {
     let submission: Submission = parse(&body)?;
-    let config = services.config.get();
-    if submission.urgent && !caller.is_among(&services, &config.urgent_users).await {
+    let config = services.common.config.get();
+    if submission.urgent && !caller.is_among(&services.common, &config.urgent_users).await {
         return Err(Failure::forbidden(
             "you may not submit urgent jobs; `urgent_users` in the daemon's configuration says who may",
         ));

@@ -66,7 +66,7 @@ impl Scheduler {
         request: &Request,
         after: &BTreeSet<JobId>,
     ) -> Result<BTreeSet<JobId>, SubmitError> {
-        self.engine.admit(request)?;
+        self.helm.engine.admit(request)?;
         // The policy is not to stop anyone for the sake of a job that will be refused.
         if self.unsaved.failure.is_some() {
             self.save().map_err(SubmitError::NotStored)?;
@@ -81,7 +81,7 @@ impl Scheduler {
         array: Option<u32>,
         common: &Progress,
     ) -> Vec<JobId> {
-        let submitted = self.engine.now();
+        let submitted = self.helm.engine.now();
         let is_parked = self.parking_reason(JobId(0), common).is_some();
         let enlist_one = |index| {
             self.last_id.0 += 1;
@@ -94,7 +94,12 @@ impl Scheduler {
             };
             let record = Record { id, owner: account.uid, submitted, request, progress };
             if !is_parked {
-                self.engine.enqueue(id, submitted, record.request.clone(), self.status_of(&record));
+                self.helm.engine.enqueue(
+                    id,
+                    submitted,
+                    record.request.clone(),
+                    self.status_of(&record),
+                );
             }
             self.jobs.insert(id, record);
             self.enlist_follower(id);
@@ -104,7 +109,7 @@ impl Scheduler {
     }
 
     pub(super) fn accept(&mut self, Arrival { ids, acknowledge, .. }: Arrival) {
-        ids.iter().for_each(|_| self.metrics.note_submission());
+        ids.iter().for_each(|_| self.helm.metrics.note_submission());
         _ = acknowledge.send(Ok(ids));
     }
 
@@ -114,9 +119,9 @@ impl Scheduler {
             self.jobs.remove(&id);
             self.unsaved.jobs.remove(&id);
             if self.call_off_launch(id) {
-                self.engine.paused(id, Pause { preempted: false, frozen: false });
+                self.helm.engine.paused(id, Pause { preempted: false, frozen: false });
             }
-            self.engine.withdraw(id);
+            self.helm.engine.withdraw(id);
         }
         self.follow_effects();
         _ = acknowledge.send(Err(SubmitError::NotStored(problem.into())));

@@ -1,15 +1,13 @@
 //! What clients ask about jobs and GPUs. Whether they may has been settled before.
 
-use std::sync::Arc;
-
 use anyhow::Context;
 use tokio::sync::oneshot;
 
 use super::{Asset, Scheduler};
 use crate::api::{self, Selection, State};
+use crate::daemon::helm::{Glance, Indices, Overview, Survey};
 use crate::daemon::record::Record;
 use crate::daemon::serving::definition::Definition;
-use crate::engine::{Briefing, Policy};
 use crate::model::{JobId, NodeId};
 use crate::node::device::{Device, Kind};
 use crate::node::sampler::GpuState;
@@ -18,7 +16,7 @@ impl Scheduler {
     /// Fails if the cancellation has taken effect but a crash would undo it.
     pub fn cancel(&mut self, job: JobId) -> Result<(), String> {
         self.unpark(job);
-        self.engine.cancel(job);
+        self.helm.engine.cancel(job);
         self.follow_effects();
         self.save()
     }
@@ -71,7 +69,7 @@ impl Scheduler {
         api::Job {
             reason: self.reason(record),
             devices: record.open_run().map(|_| self.gpus_of(record)).unwrap_or_default(),
-            ..record.view(self.engine.now())
+            ..record.view(self.helm.engine.now())
         }
     }
 
@@ -81,7 +79,7 @@ impl Scheduler {
                 let (parked, own) =
                     (self.parking_reason(record.id, &record.progress), record.reason());
                 let reasons =
-                    [parked.as_deref(), self.engine.waiting_reason(record.id), own.as_deref()];
+                    [parked.as_deref(), self.helm.engine.waiting_reason(record.id), own.as_deref()];
                 Some(reasons.into_iter().flatten().collect::<Vec<_>>().join("; "))
                     .filter(|reason| !reason.is_empty())
             }
@@ -92,22 +90,16 @@ impl Scheduler {
         }
     }
 
-    /// What it takes to have the active policy explain itself elsewhere.
-    pub fn hearing(&self, about: JobId) -> Option<(Arc<dyn Policy>, Briefing)> {
-        self.engine.job(about)?;
-        self.engine.active_policy().map(|policy| (policy.clone(), self.engine.briefing()))
-    }
-
     pub fn node(&self) -> api::Node {
-        let node = self.engine.cluster().node(NodeId(0));
+        let node = self.helm.engine.cluster().node(NodeId(0));
         api::Node {
             name: node.name.clone(),
             cpus: node.cpus,
             capabilities: node.capabilities,
             cpusets: self.has_cpusets,
-            mem_bw_gbs: self.config.mem_bw_gbs,
-            memory_traffic_gbs: self.engine.records().memory_traffic.get(&node.id).copied(),
-            network_interface: self.config.network_interface.clone(),
+            mem_bw_gbs: self.helm.config.mem_bw_gbs,
+            memory_traffic_gbs: self.helm.engine.records().memory_traffic.get(&node.id).copied(),
+            network_interface: self.helm.config.network_interface.clone(),
             drained: self.drains.get(super::parking::NODE).cloned(),
         }
     }
@@ -139,5 +131,18 @@ impl Scheduler {
             }
         };
         self.gpus.iter().enumerate().map(describe).collect()
+    }
+}
+
+impl Survey for Scheduler {
+    fn overview(&self) -> anyhow::Result<Overview> {
+        let (now, gpus) = (self.helm.engine.now(), self.gpus());
+        let indices = Indices::of(&gpus);
+        let active = self.jobs.values().filter(|record| record.progress.ending.is_none());
+        let glance =
+            |record| Glance { reason: self.reason(record), ..Glance::of(record, now, &indices) };
+        let jobs = active.map(glance).collect();
+        let overview = self.helm.overview(self.node().name, gpus, jobs)?;
+        Ok(Overview { storage_failure: self.unsaved.failure.clone(), ..overview })
     }
 }
