@@ -266,7 +266,8 @@ impl<'a> Placement<'a> {
     fn is_usable(&self, id: GpuId) -> bool {
         let gpu = &self.cluster.nodes[id.node.index()].gpus[id.index as usize];
         let large_enough = gpu.memory.is_none() || self.job.request.gpu_memory <= gpu.memory;
-        gpu.ready && large_enough && self.scope.excluded.binary_search(&id).is_err()
+        let excluded = &self.scope.excluded;
+        gpu.ready && large_enough && (excluded.is_empty() || excluded.binary_search(&id).is_err())
     }
 
     fn is_unclaimed(&self, gpu: GpuId) -> bool {
