@@ -282,8 +282,14 @@ impl<'a> Placement<'a> {
     fn is_usable(&self, id: GpuId) -> bool {
         let gpu = &self.cluster.nodes[id.node.index()].gpus[id.index as usize];
         let large_enough = gpu.memory.is_none() || self.job.request.gpu_memory <= gpu.memory;
-        let excluded = &self.scope.excluded;
-        gpu.ready && large_enough && (excluded.is_empty() || excluded.binary_search(&id).is_err())
+        gpu.ready && large_enough && (self.scope.excluded.is_empty() || !self.is_excluded(id))
+    }
+
+    // Kept apart, so that what calls it is small enough to be inlined.
+    #[cold]
+    #[inline(never)]
+    fn is_excluded(&self, id: GpuId) -> bool {
+        self.scope.excluded.binary_search(&id).is_ok()
     }
 
     fn is_unclaimed(&self, gpu: GpuId) -> bool {
