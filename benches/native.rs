@@ -1,6 +1,5 @@
 //! A policy in the sandbox, against its source built into this program and driven by the SDK's bench.
 
-#[allow(dead_code, reason = "it is not exported here")]
 #[path = "../policies/backfill/src/lib.rs"]
 mod backfill;
 #[path = "../policies/fifo/src/lib.rs"]
