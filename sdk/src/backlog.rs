@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::rc::Rc;
 
-use crate::{Job, JobId, NoRoom, Round};
+use crate::{Job, JobId, JobMap, NoRoom, Round};
 
 /// Waiting jobs, lowest key first, for a policy that needs other queues than a
 /// [`Queue`](crate::Queue) or [`Turns`](crate::Turns). Both are built from this.
@@ -31,29 +31,28 @@ use crate::{Job, JobId, NoRoom, Round};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Backlog<K> {
-    /// The jobs that a walk meets. They include the first of each group in `at_limit`.
+    /// The jobs that a walk meets. They include the first of each group.
     open: BTreeSet<(K, JobId)>,
-    at_limit: BTreeMap<Rc<Demand>, BTreeSet<(K, JobId)>>,
-    /// The group of each job in `at_limit`.
-    groups: BTreeMap<JobId, Rc<Demand>>,
+    /// The sets of jobs that wait for the same thing, of which a walk meets only the first.
+    groups: BTreeMap<Rc<Demand>, BTreeSet<(K, JobId)>>,
+    group_of: JobMap<Rc<Demand>>,
     out_of_service: BTreeSet<(K, JobId)>,
 }
 
-/// The facts that decide whether a job would put its owner over a limit.
+/// What the jobs of a group wait for.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Demand {
-    gpus: u32,
-    min_gpus: Option<u32>,
-    /// The user, if users have a limit.
-    user: Option<String>,
-    tenant: String,
+enum Demand {
+    /// This many free GPUs.
+    Room(u32),
+    /// Enough of their owner's limit. They have a `user` only if users have a limit.
+    Limit { gpus: u32, min_gpus: Option<u32>, user: Option<String>, tenant: String },
 }
 
 impl Demand {
-    fn of(round: &Round, job: &Job) -> Self {
+    fn limit(round: &Round, job: &Job) -> Self {
         let (request, rules) = (&job.request, round.cluster().rules());
         let user = rules.max_gpus_per_user.map(|_| request.user.clone());
-        Self {
+        Self::Limit {
             gpus: request.gpus,
             min_gpus: request.min_gpus,
             user,
@@ -66,8 +65,8 @@ impl<K> Default for Backlog<K> {
     fn default() -> Self {
         Self {
             open: BTreeSet::new(),
-            at_limit: BTreeMap::new(),
             groups: BTreeMap::new(),
+            group_of: JobMap::default(),
             out_of_service: BTreeSet::new(),
         }
     }
@@ -88,8 +87,8 @@ impl<K: Ord + Copy> Backlog<K> {
             self.open.extend(std::mem::take(&mut self.out_of_service));
         }
         if round.rules_changed() {
-            self.groups.clear();
-            self.open.extend(std::mem::take(&mut self.at_limit).into_values().flatten());
+            self.group_of.clear();
+            self.open.extend(std::mem::take(&mut self.groups).into_values().flatten());
         }
     }
 
@@ -148,13 +147,27 @@ impl<K: Ord + Copy> Backlog<K> {
     pub fn review(&mut self, round: &Round, key: K, job: &Job) -> bool {
         let (entry, obstacle) = ((key, job.id), round.lasting_obstacle(job));
         match obstacle {
-            Some(NoRoom::OverLimit) => self.join_group(round, job, entry),
+            Some(NoRoom::OverLimit) if self.waits_for_limit(job.id) => {}
+            Some(NoRoom::OverLimit) => {
+                self.reopen(entry);
+                self.join_group(Demand::limit(round, job), entry);
+            }
             Some(_) if self.remove(key, job.id) => _ = self.out_of_service.insert(entry),
-            // A caller may review a job that no walk met, so it may not be among the open ones.
-            _ if self.leave_group(entry) => _ = self.open.insert(entry),
-            _ => {}
+            _ => self.reopen(entry),
         }
         obstacle.is_some()
+    }
+
+    /// Whether a job's last [review](Self::review) found its owner at a limit.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*;
+    /// let mut backlog = Backlog::default();
+    /// backlog.insert((), JobId(1));
+    /// assert!(!backlog.waits_for_limit(JobId(1)));
+    /// ```
+    pub fn waits_for_limit(&self, job: JobId) -> bool {
+        matches!(self.group_of.get(&job).map(Rc::as_ref), Some(Demand::Limit { .. }))
     }
 
     /// Whether there are no jobs, not even any that are set aside.
@@ -176,19 +189,34 @@ impl<K: Ord + Copy> Backlog<K> {
     /// assert!(backlog.iter().eq([('a', JobId(1))]));
     /// ```
     pub fn iter(&self) -> impl Iterator<Item = (K, JobId)> {
-        let followers = self.at_limit.values().flat_map(|group| group.iter().skip(1));
+        let followers = self.groups.values().flat_map(|group| group.iter().skip(1));
         self.open.iter().chain(followers).chain(&self.out_of_service).copied()
     }
 
-    fn join_group(&mut self, round: &Round, job: &Job, entry: (K, JobId)) {
-        if self.groups.contains_key(&job.id) || !self.open.contains(&entry) {
+    /// Sets a job aside behind the earlier ones that wait for as many GPUs. One that is behind its
+    /// owner's others stays there, or all of those would move back and forth.
+    pub(crate) fn group_by_size(&mut self, key: K, job: &Job) {
+        if !self.group_of.contains_key(&job.id) {
+            self.join_group(Demand::Room(job.request.gpus), (key, job.id));
+        }
+    }
+
+    /// Lets walks meet a job again if it is in a group.
+    fn reopen(&mut self, entry: (K, JobId)) {
+        // A caller may review a job that no walk met, so it may not be among the open ones.
+        if self.leave_group(entry) {
+            self.open.insert(entry);
+        }
+    }
+
+    fn join_group(&mut self, demand: Demand, entry: (K, JobId)) {
+        if !self.open.contains(&entry) {
             return;
         }
-        let demand = Demand::of(round, job);
-        let known = self.at_limit.get_key_value(&demand).map(|(known, _)| known.clone());
+        let known = self.groups.get_key_value(&demand).map(|(known, _)| known.clone());
         let demand = known.unwrap_or_else(|| demand.into());
-        self.groups.insert(job.id, demand.clone());
-        let group = self.at_limit.entry(demand).or_default();
+        self.group_of.insert(entry.1, demand.clone());
+        let group = self.groups.entry(demand).or_default();
         if let Some(&first) = group.first() {
             self.open.remove(&first.max(entry));
         }
@@ -198,12 +226,12 @@ impl<K: Ord + Copy> Backlog<K> {
     /// Takes a job out of its group, whose next job a walk will then meet. Returns whether the job
     /// was in one.
     fn leave_group(&mut self, entry: (K, JobId)) -> bool {
-        let Some(demand) = self.groups.remove(&entry.1) else { return false };
-        let Some(group) = self.at_limit.get_mut(&demand) else { return false };
+        let Some(demand) = self.group_of.remove(&entry.1) else { return false };
+        let Some(group) = self.groups.get_mut(&demand) else { return false };
         group.remove(&entry);
         match group.first() {
             Some(&first) => _ = self.open.insert(first),
-            None => _ = self.at_limit.remove(&demand),
+            None => _ = self.groups.remove(&demand),
         }
         true
     }

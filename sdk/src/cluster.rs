@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    Action, Attributes, Capabilities, GpuId, Job, JobId, Mib, NodeId, ScopeId, Span, StopMode,
-    Time, records,
+    Action, Attributes, Capabilities, GpuId, Job, JobId, JobMap, Mib, NodeId, ScopeId, Span,
+    StopMode, Time, records,
 };
 
 /// Everything the host has told this instance.
@@ -24,7 +24,9 @@ pub struct Cluster {
     pub(crate) tenants: BTreeMap<String, Tenant>,
     pub(crate) tenant_facts: BTreeMap<String, TenantFacts>,
     // Jobs are boxed, because they are large and the map moves its values.
-    pub(crate) jobs: BTreeMap<JobId, Box<Job>>,
+    pub(crate) jobs: JobMap<Box<Job>>,
+    /// The keys of `jobs`, in order.
+    pub(crate) ids: BTreeSet<JobId>,
     pub(crate) placed: BTreeSet<JobId>,
     pub(crate) holders: BTreeSet<JobId>,
 }
@@ -142,7 +144,7 @@ impl Cluster {
     /// # });
     /// ```
     pub fn jobs(&self) -> impl DoubleEndedIterator<Item = &Job> {
-        self.jobs.values().map(AsRef::as_ref)
+        self.ids.iter().filter_map(|&id| self.job(id))
     }
 
     /// The jobs that are reserved, running or stopping, in arrival order. A long queue does not

@@ -38,6 +38,18 @@ impl Round<'_> {
         self.held_limits.insert(job.id, with_tenant);
     }
 
+    /// Whether a job's owner is over a limit already, counting what is [held](Self::hold_limit), so
+    /// that none of its jobs can get a GPU.
+    ///
+    /// ```
+    /// # use hotberth_sdk::*; testing::example(|round, [running, narrow, wide]| {
+    /// assert!(!round.is_overdrawn(wide));
+    /// # });
+    /// ```
+    pub fn is_overdrawn(&self, job: &Job) -> bool {
+        self.occupancy.is_limited && self.occupancy.is_overdrawn(self.cluster, job)
+    }
+
     /// Undoes [`hold_limit`](Self::hold_limit), which must be done before the job is placed.
     ///
     /// ```

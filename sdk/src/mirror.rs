@@ -70,6 +70,7 @@ impl Mirror {
         self.cluster.placed.extend((!job.is_waiting()).then_some(job.id));
         let (id, is_placed) = (job.id, !job.is_waiting());
         self.cluster.jobs.insert(id, job);
+        self.cluster.ids.insert(id);
         if is_placed {
             self.cluster.index_holder(id);
         }
@@ -94,6 +95,7 @@ impl Mirror {
     pub fn end_job(&mut self, id: JobId) {
         let Some(job) = self.cluster.jobs.remove(&id) else { return };
         self.occupancy.adjust(&self.cluster.nodes, &job, job.claim(), Direction::Return);
+        self.cluster.ids.remove(&id);
         self.cluster.placed.remove(&id);
         self.cluster.holders.remove(&id);
         self.reasons.remove(&id);

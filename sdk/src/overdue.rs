@@ -1,9 +1,7 @@
 //! Prevents starvation, for policies whose own order could pass a job over for ever.
 
-use std::collections::BTreeMap;
-
 use crate::queue::LOOK_PAST;
-use crate::{Backlog, Job, JobId, NoRoom, Plan, Round, Span, Time};
+use crate::{Backlog, Job, JobId, JobMap, NoRoom, Plan, Round, Span, Time};
 
 /// The waiting jobs, ordered by the start of their current wait. They are indexed only once some
 /// job is old enough to be overdue.
@@ -11,7 +9,7 @@ use crate::{Backlog, Job, JobId, NoRoom, Plan, Round, Span, Time};
 pub(crate) struct Waits {
     is_indexed: bool,
     backlog: Backlog<Time>,
-    since: BTreeMap<JobId, Time>,
+    since: JobMap<Time>,
 }
 
 impl Waits {

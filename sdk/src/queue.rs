@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use crate::{
-    Backlog, Cluster, Embargo, Explanation, Job, JobId, NoRoom, NodeId, Plan, Request, Round,
-    ScopeId,
+    Backlog, Cluster, Embargo, Explanation, Job, JobId, JobMap, NoRoom, NodeId, Plan, Request,
+    Round, ScopeId,
 };
 
 /// The most jobs that a strict walk skips behind blocked jobs, looking for one that can use other
@@ -31,7 +31,7 @@ pub(crate) const BEHIND: &str = "queued behind other jobs";
 pub struct Queue<K> {
     /// One queue for each scope, so that a walk can skip a blocked scope without visiting its jobs.
     by_scope: Vec<ScopeQueue<K>>,
-    places: BTreeMap<JobId, (ScopeId, K)>,
+    places: JobMap<(ScopeId, K)>,
     /// The island of each scope.
     islands: Vec<usize>,
     /// The nodes that do not connect scopes into islands, in ascending order.
@@ -70,13 +70,16 @@ pub enum Onward {
     Next,
     /// Skip the remaining jobs of this job's scope.
     SkipScope,
+    /// Continue with the next job, and say that no job of this scope with as many GPUs could start
+    /// now. Later walks skip this job while an earlier one of its size gets this answer too.
+    SkipSize,
 }
 
 impl<K> Default for Queue<K> {
     fn default() -> Self {
         Self {
             by_scope: Vec::new(),
-            places: BTreeMap::new(),
+            places: JobMap::default(),
             islands: Vec::new(),
             disregarded: Vec::new(),
             deferred: BTreeSet::new(),
@@ -294,12 +297,14 @@ impl<K: Ord + Copy> Queue<K> {
         let mut visited = Vec::new();
         while let Some(Reverse(((key, id), scope))) = heads.pop() {
             let (Some(job), queue) = (cluster.job(id), &mut self.by_scope[scope]) else { continue };
-            let goes_on = round.provides_for(id) || visit(round, job) == Onward::Next;
+            let onward = if round.provides_for(id) { Onward::Next } else { visit(round, job) };
             visited.push(id);
-            if !queue.jobs.review(round, key, job) {
+            if onward == Onward::SkipSize {
+                queue.jobs.group_by_size(key, job);
+            } else if !queue.jobs.review(round, key, job) {
                 queue.stale_reasons.push(id);
             }
-            if goes_on {
+            if onward != Onward::SkipScope {
                 heads.extend(queue.jobs.after(Some((key, id))).map(|next| Reverse((next, scope))));
             }
         }

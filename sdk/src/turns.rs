@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
 use crate::queue::{BEHIND, LOOK_PAST};
-use crate::{Backlog, Cluster, Job, JobId, Round, ScopeId};
+use crate::{Backlog, Cluster, Job, JobId, JobMap, Round, ScopeId};
 
 /// What a tenant's running and reserved jobs hold.
 ///
@@ -63,7 +63,7 @@ pub struct Turns {
     /// Each tenant's index in `accounts`.
     tenants: BTreeMap<String, usize>,
     queues: BTreeMap<QueueId, Backlog<()>>,
-    entries: BTreeMap<JobId, (QueueId, Holding)>,
+    entries: JobMap<(QueueId, Holding)>,
     /// Waiting jobs whose reason may be out of date.
     stale_reasons: Vec<JobId>,
 }

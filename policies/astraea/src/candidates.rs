@@ -21,7 +21,11 @@ impl Default for Candidates {
 
 impl Candidates {
     /// Returns the next job. Ratios are fetched from the host only if the caller reads that far.
-    pub fn next(&mut self, account: &Account) -> Option<JobId> {
+    pub fn next(
+        &mut self,
+        account: &Account,
+        is_at_limit: &impl Fn(JobId) -> bool,
+    ) -> Option<JobId> {
         match self {
             Self::Starved(last) => match account.starved.after(*last) {
                 Some(next) => return Some(last.insert(next).1),
@@ -29,10 +33,10 @@ impl Candidates {
             },
             Self::Newcomers(last) => match account.newcomers.after(*last) {
                 Some(next) => return Some(last.insert(next).1),
-                None => *self = Self::Listed(account.by_ratio().rev().collect()),
+                None => *self = Self::Listed(account.worth_trying(is_at_limit)),
             },
             Self::Listed(left) => return left.pop(),
         }
-        self.next(account)
+        self.next(account, is_at_limit)
     }
 }

@@ -2,8 +2,9 @@
 //! long queue does not make a round slower.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter::successors;
 
-use hotberth_sdk::{Backlog, Cluster, Job, JobId, Phase, Round, Span, StopMode, Time};
+use hotberth_sdk::{Backlog, Cluster, Job, JobId, JobMap, Phase, Round, Span, StopMode, Time};
 
 use crate::config::Config;
 use crate::priority::job_ratio;
@@ -16,7 +17,7 @@ pub struct JobIndex {
     starvation: Span,
     pub accounts: Vec<Account>,
     positions: BTreeMap<String, usize>,
-    entries: BTreeMap<JobId, Entry>,
+    entries: JobMap<Entry>,
     /// The leases that have not expired, ordered by their end.
     leases: BTreeSet<(Time, JobId)>,
     /// The waiting jobs that are not starved yet, ordered by the start of their wait.
@@ -36,7 +37,7 @@ pub struct Account {
     pub starved: Backlog<Time>,
     /// The other waiting jobs that have never run. `returning` has those that have.
     pub newcomers: Backlog<()>,
-    returning: BTreeSet<JobId>,
+    returning: Backlog<()>,
     /// All waiting jobs that have never run, ordered by their GPUs.
     never_run: BTreeSet<(i64, JobId)>,
     /// Running jobs whose lease has ended.
@@ -78,7 +79,7 @@ impl JobIndex {
             starvation: config.starvation.min(config.reserve_after),
             accounts: Vec::new(),
             positions: BTreeMap::new(),
-            entries: BTreeMap::new(),
+            entries: JobMap::default(),
             leases: BTreeSet::new(),
             unstarved: BTreeSet::new(),
             waiting: 0,
@@ -94,6 +95,7 @@ impl JobIndex {
             for account in &mut self.accounts {
                 account.starved.update(round);
                 account.newcomers.update(round);
+                account.returning.update(round);
             }
         }
         for &id in round.changed_jobs() {
@@ -127,6 +129,7 @@ impl JobIndex {
                 _ = account.starved.review(round, since, job)
             }
             State::Waiting { has_run: false, .. } => _ = account.newcomers.review(round, (), job),
+            State::Waiting { has_run: true, .. } => _ = account.returning.review(round, (), job),
             _ => {}
         }
     }
@@ -215,7 +218,7 @@ impl JobIndex {
                 match (is_starved, has_run) {
                     (true, _) => queue(&mut account.starved, since, id, is_in),
                     (false, false) => queue(&mut account.newcomers, (), id, is_in),
-                    (false, true) => set(&mut account.returning, id, is_in),
+                    (false, true) => queue(&mut account.returning, (), id, is_in),
                 }
                 if !is_starved {
                     set(&mut self.unstarved, (since, id), is_in);
@@ -250,6 +253,12 @@ impl Account {
             && self.expired.is_empty())
     }
 
+    pub fn waits_for_limit(&self, job: JobId) -> bool {
+        self.starved.waits_for_limit(job)
+            || self.newcomers.waits_for_limit(job)
+            || self.returning.waits_for_limit(job)
+    }
+
     /// Returns the GPUs that the tenant holds, without those whose lease has expired.
     pub fn held_gpus(&self) -> f64 {
         (self.unleased_gpus + self.leased_gpus) as f64
@@ -263,10 +272,22 @@ impl Account {
         at_most.min(leased as f64 / 1e6) + self.unleased_gpus as f64 * lease.as_secs_f64()
     }
 
+    /// Returns the jobs that have run and are worth a try, highest ratio first. While their owners are
+    /// at a limit and have no job to swap out, one of each size stands for the rest.
+    pub fn worth_trying(&self, is_at_limit: impl Fn(JobId) -> bool) -> Vec<JobId> {
+        let next = |last| self.returning.after(last);
+        let met = successors(next(None), |&last| next(Some(last)));
+        let at_limit: Option<Vec<_>> = met.map(|(_, id)| is_at_limit(id).then_some(id)).collect();
+        match at_limit.filter(|_| self.expired.is_empty()) {
+            Some(jobs) => jobs,
+            None => self.by_ratio().rev().collect(),
+        }
+    }
+
     /// Returns the jobs that have run and are not starved, lowest ratio first.
-    pub fn by_ratio(&self) -> impl DoubleEndedIterator<Item = JobId> {
-        let mut jobs: Vec<_> =
-            self.returning.iter().chain(&self.expired).map(|&id| (job_ratio(id), id)).collect();
+    fn by_ratio(&self) -> impl DoubleEndedIterator<Item = JobId> {
+        let ids = self.returning.iter().map(|(_, id)| id).chain(self.expired.iter().copied());
+        let mut jobs: Vec<_> = ids.map(|id| (job_ratio(id), id)).collect();
         jobs.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
         jobs.into_iter().map(|(_, id)| id)
     }

@@ -24,7 +24,7 @@ struct Selection<'a, 'i> {
     cluster: &'a Cluster,
     config: &'i Config,
     index: &'i mut JobIndex,
-    contenders: Vec<Contender>,
+    contenders: Vec<Contender<'a>>,
     /// The GPUs that are free or on an expired lease, and that this selection has not given out.
     gpus_left: i64,
     still_waiting: usize,
@@ -64,12 +64,14 @@ impl<'a> Victims<'a> {
     }
 }
 
-struct Contender {
+struct Contender<'a> {
     /// The tenant's position in the index.
     account: usize,
     priority: TenantPriority,
     candidates: Candidates,
     is_blocked: bool,
+    /// A user whose limit is kept for a starved job, so that their later jobs need no turn.
+    overdrawn_user: Option<&'a str>,
 }
 
 /// Runs a selection. Returns the submission time of the oldest job that lacks only cores.
@@ -87,6 +89,7 @@ impl<'a, 'i> Selection<'a, 'i> {
             priority: TenantPriority::of(config, account, cluster.now()),
             candidates: Candidates::default(),
             is_blocked: false,
+            overdrawn_user: None,
         });
         Self {
             cluster,
@@ -115,11 +118,8 @@ impl<'a, 'i> Selection<'a, 'i> {
             && self.has_anything_to_give(round)
             && let Some(Reverse((_, turn))) = turns.pop()
         {
-            let tenant = &mut self.contenders[turn];
-            let next = tenant.candidates.next(&self.index.accounts[tenant.account]);
-            if let Some(job) = next.and_then(|id| self.cluster.job(id)) {
+            if let Some(job) = self.next_candidate(round, turn) {
                 self.consider(round, turn, job);
-                self.index.review(round, job);
                 turns.push(Reverse((self.contenders[turn].priority.key(), turn)));
             }
         }
@@ -132,6 +132,19 @@ impl<'a, 'i> Selection<'a, 'i> {
         self.short_of_cores
     }
 
+    fn next_candidate(&mut self, round: &Round, turn: usize) -> Option<&'a Job> {
+        let Contender { account, candidates, overdrawn_user, .. } = &mut self.contenders[turn];
+        let account = &self.index.accounts[*account];
+        let is_overdrawn = |job: &Job| *overdrawn_user == Some(&job.request.user);
+        let is_at_limit = |id| {
+            self.cluster.job(id).is_some_and(|job| is_overdrawn(job) || round.is_over_limit(job))
+        };
+        // A job that is not yet known to wait for the limit needs one turn, to be set aside.
+        let is_futile = |job: &Job| is_overdrawn(job) && account.waits_for_limit(job.id);
+        let ids = std::iter::from_fn(|| candidates.next(account, &is_at_limit));
+        ids.filter_map(|id| self.cluster.job(id)).find(|job| !is_futile(job))
+    }
+
     /// Returns whether any GPU is free or may be taken. `gpus_left` also counts those that are kept
     /// for a job.
     fn has_anything_to_give(&self, round: &Round) -> bool {
@@ -141,7 +154,7 @@ impl<'a, 'i> Selection<'a, 'i> {
 
     fn consider(&mut self, round: &mut Round, turn: usize, job: &'a Job) {
         if self.decided.contains(&job.id) {
-            return;
+            return self.index.review(round, job);
         }
         if job.is_running() {
             self.renewals.push(Action::Renew(job.id, self.lease_end()));
@@ -169,10 +182,20 @@ impl<'a, 'i> Selection<'a, 'i> {
                 }
             }
             Err(no_room) if self.cluster.now() - job.status.since >= self.config.starvation => {
-                round.pass_over(job, no_room)
+                round.pass_over(job, no_room);
+                let tenant = &mut self.contenders[turn];
+                let account = &self.index.accounts[tenant.account];
+                if account.expired.is_empty() && round.is_overdrawn(job) {
+                    tenant.overdrawn_user = Some(&job.request.user);
+                }
+                // A job that is set aside for this reason already needs no review.
+                if no_room == NoRoom::OverLimit && account.starved.waits_for_limit(job.id) {
+                    return;
+                }
             }
             Err(no_room) => round.note(job.id, no_room.reason()),
         }
+        self.index.review(round, job);
     }
 
     /// Returns whether the job would not fit even if every interruptible job stopped. Holding other
@@ -220,6 +243,7 @@ impl<'a, 'i> Selection<'a, 'i> {
             Err(no_room) => no_room,
         };
         if no_room == NoRoom::OutOfService
+            || self.expired_left == 0
             || i64::from(job.request.gpus) > self.gpus_left
             || self.failures_left == 0
         {
@@ -228,12 +252,22 @@ impl<'a, 'i> Selection<'a, 'i> {
         // An owner at its GPU limit can still swap one job for another, but trying every job would
         // be slow.
         if no_room == NoRoom::OverLimit {
-            self.tries_left = self.tries_left.checked_sub(1).ok_or(no_room)?;
+            let is_own = |other: &Job| {
+                other.request.tenant == job.request.tenant || other.request.user == job.request.user
+            };
+            if self.tries_left == 0 || !self.victims().remaining().any(is_own) {
+                return Err(no_room);
+            }
+            self.tries_left -= 1;
         }
-        let victims = self.victims.take().unwrap_or_else(|| self.rank_victims());
-        let room = round.make_room(job, self.victims.insert(victims).remaining());
+        let room = round.make_room(job, self.victims().remaining());
         self.failures_left -= usize::from(room.is_none());
         room.ok_or(no_room)
+    }
+
+    fn victims(&mut self) -> &Victims<'a> {
+        let victims = self.victims.take().unwrap_or_else(|| self.rank_victims());
+        self.victims.insert(victims)
     }
 
     fn rank_victims(&self) -> Victims<'a> {
@@ -270,14 +304,7 @@ impl<'a, 'i> Selection<'a, 'i> {
     /// GPUs whose leases end first.
     fn reserve(&mut self, round: &mut Round) {
         let (cluster, now) = (self.cluster, self.cluster.now());
-        let starved: Vec<_> = (0..self.contenders.len())
-            .filter_map(|turn| Some((turn, self.longest_waiting(round, turn)?)))
-            .collect();
-        let Some((turn, job)) =
-            starved.into_iter().min_by_key(|(_, job)| (job.status.since, job.id))
-        else {
-            return;
-        };
+        let Some((turn, job)) = self.longest_waiting(round) else { return };
         let index = &*self.index;
         let mut holders: Vec<&Job> =
             cluster.holders().filter(|job| job.holds_resources()).collect();
@@ -303,20 +330,27 @@ impl<'a, 'i> Selection<'a, 'i> {
         }
     }
 
-    /// Returns the tenant's longest waiting job that could run, if it has waited for `reserve_after`.
-    fn longest_waiting(&mut self, round: &mut Round, turn: usize) -> Option<&'a Job> {
-        let (account, mut last) = (self.contenders[turn].account, None);
-        loop {
-            last = self.index.accounts[account].starved.after(last);
-            let (since, id) = last?;
-            let is_due = self.cluster.now() - since >= self.config.reserve_after;
-            let job = self.cluster.job(id).filter(|_| is_due)?;
+    /// Returns the longest waiting job that could run, with its tenant's turn, if it has waited for
+    /// `reserve_after`.
+    fn longest_waiting(&mut self, round: &mut Round) -> Option<(usize, &'a Job)> {
+        let (now, limit) = (self.cluster.now(), self.config.reserve_after);
+        let next_due = |index: &JobIndex, turn: usize, last| {
+            let next = index.accounts[self.contenders[turn].account].starved.after(last);
+            next.filter(|&(since, _)| now - since >= limit).map(|next| Reverse((next, turn)))
+        };
+        let turns = 0..self.contenders.len();
+        let mut oldest: BinaryHeap<_> =
+            turns.filter_map(|turn| next_due(self.index, turn, None)).collect();
+        while let Some(Reverse(((since, id), turn))) = oldest.pop() {
+            let job = self.cluster.job(id)?;
             match round.place(job) {
-                Ok(_) | Err(NoRoom::Busy) => return Some(job),
+                Ok(_) | Err(NoRoom::Busy) => return Some((turn, job)),
                 Err(no_room) => round.note(id, no_room.reason()),
             }
             self.index.review(round, job);
+            oldest.extend(next_due(self.index, turn, Some((since, id))));
         }
+        None
     }
 
     fn mark_decided(&mut self, jobs: impl IntoIterator<Item = JobId>) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hotberth_sdk::{Backlog, Cluster, Job, JobId, Round, Span, Time, records};
+use hotberth_sdk::{Backlog, Cluster, Job, JobId, JobMap, Round, Span, Time, records};
 
 use crate::config::Config;
 use crate::rank::Rank;
@@ -23,7 +23,7 @@ pub struct AccountId(usize);
 pub struct Shares {
     accounts: Vec<Account>,
     ids: BTreeMap<String, AccountId>,
-    entries: BTreeMap<JobId, (AccountId, Entry)>,
+    entries: JobMap<(AccountId, Entry)>,
     stale_from: Time,
     /// The number of GPUs in the cluster.
     pub gpus: f64,

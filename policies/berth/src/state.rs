@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hotberth_sdk::{
-    Backlog, Cluster, Job, JobId, Phase, Round, Scope, ScopeId, Span, Time, records,
+    Backlog, Cluster, Job, JobId, JobMap, Phase, Round, Scope, ScopeId, Span, Time, records,
 };
 
 use crate::ageing::{Ageing, Band, Priority, adjusted_rank};
@@ -33,7 +33,7 @@ pub struct State {
     pub speeds: Speeds,
     pub shares: Shares,
     pub running: RunningJobs,
-    pub waiting: BTreeMap<JobId, WaitingJob>,
+    pub waiting: JobMap<WaitingJob>,
     /// The waiting jobs of each scope, ordered by the start of their current wait.
     pub by_wait: Vec<Backlog<Time>>,
     /// The number of those jobs.
@@ -75,7 +75,7 @@ impl State {
             speeds: Speeds::default(),
             shares: Shares::default(),
             running: RunningJobs::default(),
-            waiting: BTreeMap::new(),
+            waiting: JobMap::default(),
             by_wait: Vec::new(),
             waiting_in: Vec::new(),
             needing_no_free_gpu: BTreeSet::new(),

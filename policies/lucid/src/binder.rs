@@ -2,6 +2,7 @@
 //! neither should slow down much.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use hotberth_sdk::{Allocation, Job, JobId, Plan, Round, Span, Time, records};
 
@@ -57,8 +58,10 @@ impl Binder {
         }
     }
 
-    pub fn has_joinable(&self) -> bool {
-        !self.joinable.is_empty()
+    /// Returns whether a job with any of these numbers of GPUs may get a partner.
+    pub fn has_joinable(&self, sizes: RangeInclusive<u32>) -> bool {
+        let first = self.joinable.range((*sizes.start(), Time(0), JobId(0))..).next();
+        first.is_some_and(|(gpus, ..)| sizes.contains(gpus))
     }
 
     fn partner(&self, id: JobId) -> Option<JobId> {

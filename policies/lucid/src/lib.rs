@@ -15,13 +15,14 @@ mod names;
 mod pool;
 mod tree;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 
 use binder::Binder;
 use config::{Config, Packing};
 use hotberth_sdk::{
-    Allocation, Cluster, Description, Explanation, Job, JobId, NoRoom, Onward, Plan, Policy, Queue,
-    Round, Settings, Span, StopMode, Time, records,
+    Allocation, Cluster, Description, Explanation, Job, JobId, JobMap, NoRoom, Onward, Plan,
+    Policy, Queue, Round, Settings, Span, StopMode, Time, records,
 };
 use models::Models;
 use pool::Pool;
@@ -48,7 +49,7 @@ struct Assessment {
     is_moving: bool,
 }
 
-type Assessments = BTreeMap<JobId, Assessment>;
+type Assessments = JobMap<Assessment>;
 
 /// The Lucid policy.
 pub struct Lucid {
@@ -76,7 +77,7 @@ impl Policy for Lucid {
         Ok(Self {
             config: Config::new(settings)?,
             models: Models::default(),
-            known: Assessments::new(),
+            known: Assessments::default(),
             unprofiled: BTreeSet::new(),
             pool: Pool::default(),
             binder: Binder::default(),
@@ -239,7 +240,7 @@ impl Lucid {
         }
         let (mut left_waiting, mut first_blocked) = (vec![0; round.cluster().scopes().len()], None);
         queue.walk(round, |round, job| {
-            let alone = self.place_alone(round, job);
+            let (alone, mut onward) = (self.place_alone(round, job), Onward::Next);
             let mode = self.packing(alone.is_ok() && !self.known[&job.id].is_moving);
             match (self.binder.find_partner(round, job, &self.known, mode), alone) {
                 (Some((partner, allocation)), _) => round.propose(
@@ -254,12 +255,12 @@ impl Lucid {
                     round.note(job.id, no_room.reason());
                     first_blocked = first_blocked.or((no_room == NoRoom::Busy).then_some(job));
                     left_waiting[job.scope.index()] += usize::from(no_room == NoRoom::Busy);
-                    if no_room == NoRoom::Busy && self.is_full(round, job) {
-                        return Onward::SkipScope;
+                    if no_room == NoRoom::Busy {
+                        onward = self.after_blocked(round, job);
                     }
                 }
             }
-            if left_waiting[job.scope.index()] < DEPTH { Onward::Next } else { Onward::SkipScope }
+            if left_waiting[job.scope.index()] < DEPTH { onward } else { Onward::SkipScope }
         });
         self.queue = queue;
 
@@ -272,10 +273,24 @@ impl Lucid {
         }
     }
 
-    /// Returns whether no job behind this one could start either. Those without GPUs come first.
-    fn is_full(&self, round: &Round, job: &Job) -> bool {
-        let mut nodes = round.cluster().scope(job).nodes.iter();
-        let least = self.by_size.first().map_or(1, |&(gpus, _)| gpus);
+    /// Says which of the jobs behind one that found no room could not start either.
+    fn after_blocked(&self, round: &Round, job: &Job) -> Onward {
+        let (least, own) = (self.by_size.first().map_or(1, |&(gpus, _)| gpus), job.request.gpus);
+        // Jobs without GPUs come first, and a pool can lend its nodes to a job that has no room.
+        if self.known[&job.id].gpu_seconds == 0 || self.pool.exists() {
+            Onward::Next
+        } else if self.has_no_room(round, job, least..=u32::MAX) {
+            Onward::SkipScope
+        } else if self.has_no_room(round, job, own..=own) {
+            Onward::SkipSize
+        } else {
+            Onward::Next
+        }
+    }
+
+    /// Returns whether the job's scope has neither GPUs nor a partner for any of these sizes.
+    fn has_no_room(&self, round: &Round, job: &Job, sizes: RangeInclusive<u32>) -> bool {
+        let (mut nodes, least) = (round.cluster().scope(job).nodes.iter(), *sizes.start());
         // A job that is wider than any node needs at least one whose GPUs are all free.
         let is_no_use = |node| {
             let free = round.free_gpus(node);
@@ -284,10 +299,7 @@ impl Lucid {
                     && round.cluster().node(node).gpus.len() >= least as usize
                     && !round.is_idle(node))
         };
-        self.known[&job.id].gpu_seconds > 0
-            && !self.binder.has_joinable()
-            && nodes.all(|&node| is_no_use(node))
-            && !self.pool.exists()
+        !self.binder.has_joinable(sizes) && nodes.all(|&node| is_no_use(node))
     }
 
     /// Places a job on GPUs of its own outside the pool, unless it could never run without the

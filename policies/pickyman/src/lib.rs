@@ -19,8 +19,8 @@ use config::{Config, Victims};
 use database::Database;
 use forecast::Forecast;
 use hotberth_sdk::{
-    Cluster, Description, Explanation, Job, JobId, NoRoom, Onward, Plan, Policy, Queue, Round,
-    Settings, Time,
+    Cluster, Description, Explanation, Job, JobId, JobMap, NoRoom, Onward, Plan, Policy, Queue,
+    Round, Settings, Time,
 };
 use option_log::OptionLog;
 use selector::VictimSelector;
@@ -43,7 +43,7 @@ pub struct PickyMan {
     expected_starts: BTreeMap<JobId, Option<Time>>,
     /// Each job's preemptions before this instance saw it. They do not count towards
     /// `max_preemptions`.
-    stops_before: BTreeMap<JobId, u32>,
+    stops_before: JobMap<u32>,
     stopping: BTreeSet<JobId>,
     option_log: OptionLog,
 }
@@ -60,7 +60,7 @@ impl Policy for PickyMan {
             queue: Queue::default(),
             urgent: Queue::default(),
             expected_starts: BTreeMap::new(),
-            stops_before: BTreeMap::new(),
+            stops_before: JobMap::default(),
             stopping: BTreeSet::new(),
             option_log: OptionLog::default(),
         })

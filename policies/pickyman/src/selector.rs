@@ -3,7 +3,9 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use hotberth_sdk::{Action, Allocation, Cluster, Job, JobId, NodeId, Plan, Round, Span, Time};
+use hotberth_sdk::{
+    Action, Allocation, Cluster, Job, JobId, JobMap, NodeId, Plan, Round, Span, Time,
+};
 
 use crate::baseline::hash;
 use crate::config::Config;
@@ -25,7 +27,7 @@ pub struct VictimSelector<'a, 'c> {
     database: &'c Database,
     cluster: &'a Cluster,
     /// How often each job had been preempted when this instance first saw it.
-    stops_before: &'c BTreeMap<JobId, u32>,
+    stops_before: &'c JobMap<u32>,
     /// The running and stopping jobs, ordered by id.
     pub holders: Vec<&'a Job>,
     /// The same jobs, ordered by node.
@@ -38,7 +40,7 @@ impl<'a, 'c> VictimSelector<'a, 'c> {
     pub fn new(
         config: &'c Config,
         database: &'c Database,
-        stops_before: &'c BTreeMap<JobId, u32>,
+        stops_before: &'c JobMap<u32>,
         cluster: &'a Cluster,
     ) -> Self {
         let holders = cluster.holders().filter(|job| job.is_running() || job.is_stopping());

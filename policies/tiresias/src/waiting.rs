@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use hotberth_sdk::{Backlog, Job, JobId, Round, ScopeId};
+use hotberth_sdk::{Backlog, Job, JobId, JobMap, Round, ScopeId};
 
 /// The key of a group of jobs. If too few GPUs are left for one of them, too few are left for the
 /// rest.
@@ -23,7 +23,7 @@ impl Bucket {
 #[derive(Default)]
 pub struct Waiting {
     buckets: BTreeMap<Bucket, Backlog<()>>,
-    places: BTreeMap<JobId, Bucket>,
+    places: JobMap<Bucket>,
 }
 
 impl Waiting {

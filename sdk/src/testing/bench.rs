@@ -255,7 +255,7 @@ impl Bench {
     /// bench.round(|round| assert_eq!(round.changed_jobs(), [id]));
     /// ```
     pub fn restart(&mut self) {
-        let Cluster { now, rules, nodes, scopes, tenants, tenant_facts, jobs, .. } =
+        let Cluster { now, rules, nodes, scopes, tenants, tenant_facts, mut jobs, ids, .. } =
             std::mem::take(&mut self.mirror).cluster;
         self.mirror.cluster.now = now;
         self.mirror.set_rules(rules);
@@ -263,7 +263,7 @@ impl Bench {
         tenants.for_each(|(tenant, facts)| self.mirror.set_tenant(tenant, facts));
         nodes.into_iter().for_each(|node| self.mirror.set_node(node));
         scopes.into_iter().for_each(|scope| self.mirror.set_scope(scope));
-        jobs.into_values().for_each(|job| self.mirror.add_job(job));
+        ids.iter().filter_map(|id| jobs.remove(id)).for_each(|job| self.mirror.add_job(job));
     }
 
     fn apply(&mut self, action: &Action) {
