@@ -191,3 +191,12 @@ pub fn line(message: &impl Serialize) -> std::io::Result<Vec<u8>> {
     line.push(b'\n');
     Ok(line)
 }
+
+/// The size of the file for an [`Exit`]. It is taken up front, so that a job that fills the disk can
+/// still have its exit recorded.
+pub const RECORD_BYTES: usize = 4_096;
+
+/// Shortens a reason, so that an exit with two of them fits in its record.
+pub fn brief(reason: &str) -> String {
+    crate::model::text::one_line(reason, RECORD_BYTES / 10)
+}

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
-use super::signal_all;
+use super::tree::signal_all;
 use crate::backends::local::node::cuda;
 use crate::backends::local::node::processes::own_descendants;
 use crate::model::{Mib, Span};

@@ -5,11 +5,10 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::brief;
 use super::line::Line;
 use super::owner_socket::OwnerSocket;
 use crate::backends::local::node::handover::{Channel, Purpose};
-use crate::backends::local::node::protocol::{Cause, Launch, Order, Report};
+use crate::backends::local::node::protocol::{Cause, Launch, Order, Report, brief};
 use crate::model::Input;
 
 /// How long the job's GPUs stand idle for a client. It may be waiting for a daemon to restart.

@@ -23,6 +23,8 @@ use super::owner::as_owner;
 use crate::backends::local::node::protocol::Launch;
 use crate::control::account::Account;
 
+/// How long the end of a job waits for its last output to reach the log.
+pub const OUTPUT_TIME: Duration = Duration::from_secs(10);
 /// All that a pipe holds, so that a read never splits a line in a log that several jobs share.
 const CHUNK_BYTES: usize = 64 << 10;
 /// Holes are made in these units, so that no part of a file system's block is left as zeros.

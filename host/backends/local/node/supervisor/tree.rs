@@ -3,6 +3,9 @@
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
 use super::pipes::PipeEnd;
 use crate::backends::local::node::processes::own_descendants;
 
@@ -86,4 +89,13 @@ impl Tree {
     fn is_within(&self, pid: u32, root: u32) -> bool {
         self.lineage(pid).any(|ancestor| ancestor == root)
     }
+}
+
+pub fn signal_all(signal: Signal) {
+    let mut processes = own_descendants();
+    // A shell that woke first would find its command stopped, and put it in the background.
+    if signal == Signal::SIGCONT {
+        processes.reverse();
+    }
+    processes.iter().for_each(|process| _ = kill(Pid::from_raw(process.pid as i32), signal));
 }
