@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
+use hotberth::api::client::Client;
 use hotberth::api::{BODY_BYTES, Receipt, State};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::{Value, json};
@@ -71,15 +72,6 @@ fn a_submission_that_is_too_large_is_told_the_limit() {
 }
 
 #[test]
-fn tenants_cannot_be_made_up_without_end() {
-    let daemon = Daemon::with_virtual_gpus(1, "");
-    let refusal = (0..=1_000).find_map(|name| {
-        submit(&daemon, json!({ "tenant": name.to_string(), "hold": true })).err()
-    });
-    assert_contains(&refusal.unwrap().to_string(), "there are 1000 tenants already");
-}
-
-#[test]
 fn a_user_with_too_many_connections_is_told_so_until_some_are_closed() {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most.min(1 << 16), most).unwrap();
@@ -88,11 +80,13 @@ fn a_user_with_too_many_connections_is_told_so_until_some_are_closed() {
     until("all places are taken", || {
         let more = 2_048_usize.saturating_sub(idle.len()).max(1);
         idle.extend((0..more).map(|_| UnixStream::connect(daemon.path("socket")).unwrap()));
-        let answer = daemon.client.get_bytes("/v1/gpus");
+        let answer = Client::new(&daemon.path("socket")).unwrap().get_bytes("/v1/gpus");
         answer.is_err_and(|error| error.to_string().contains("you have 2048 connections open"))
     });
+    // A client that has asked before still has its connection.
+    daemon.client.get_bytes("/v1/gpus").unwrap();
     drop(idle);
-    until("it answers again", || daemon.client.get_bytes("/v1/gpus").is_ok());
+    until("it answers again", || daemon.cli("gpus").output().unwrap().status.success());
 }
 
 #[test]

@@ -3,11 +3,15 @@
 pub(crate) mod http;
 
 use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, bail, ensure};
 use hyper::body::Bytes;
 use hyper::{Method, Request, Response};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -17,6 +21,25 @@ use crate::api::{BODY_BYTES, LOG_OFFSET, Problem, paths, socket, too_large};
 pub struct Client {
     socket: PathBuf,
     runtime: tokio::runtime::Runtime,
+    /// The connection of the last request, which saves the next one from making its own.
+    idle: Mutex<Option<Connection>>,
+}
+
+struct Connection {
+    http: HttpConnection,
+    /// A second handle on its socket. The runtime is still between requests, so it sees no hang-up.
+    socket: UnixStream,
+}
+
+impl Connection {
+    /// Returns `None` if the daemon has closed it, as one does that restarts.
+    async fn reuse(self) -> Option<Self> {
+        let readable = PollFd::new(self.socket.as_fd(), PollFlags::POLLIN);
+        if poll(&mut [readable], PollTimeout::ZERO) != Ok(0) {
+            return None;
+        }
+        Some(Self { http: self.http.reuse().await.ok()?, socket: self.socket })
+    }
 }
 
 /// The daemon did not answer, as opposed to answering no.
@@ -57,6 +80,7 @@ impl Client {
         Ok(Self {
             socket: socket.into(),
             runtime: tokio::runtime::Builder::new_current_thread().enable_io().build()?,
+            idle: Mutex::default(),
         })
     }
 
@@ -112,23 +136,20 @@ impl Client {
         path: &str,
         body: Vec<u8>,
     ) -> Result<Response<Bytes>> {
-        let stream =
-            socket::connect(&self.socket).map_err(|error| match socket::is_deserted(&error) {
-                true => Unreachable::Absent(self.socket.clone()),
-                false => Unreachable::Barred(self.socket.clone(), error),
-            })?;
-        stream.set_nonblocking(true)?;
         let request = Request::builder()
             .method(method)
             .uri(path)
             .header("host", "hotberth")
             .header("content-type", content_type);
         let request = request.body(Bytes::from(body))?;
-        let exchanged = self.runtime.block_on(async {
-            let stream = tokio::net::UnixStream::from_std(stream)?;
-            HttpConnection::open(stream).await?.send(request, usize::MAX).await
-        });
-        let answer = exchanged.map_err(|error| Unreachable::Gone(error.to_string()))?;
+        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        let last = idle().take();
+        let (answer, connection) = self.runtime.block_on(async {
+            let mut connection = self.connect(last).await?;
+            let answer = connection.http.send(request, usize::MAX).await;
+            anyhow::Ok((answer.map_err(|error| Unreachable::Gone(error.to_string()))?, connection))
+        })?;
+        *idle() = Some(connection);
         let status = answer.status();
         if status.is_success() {
             return Ok(answer);
@@ -139,5 +160,21 @@ impl Client {
             bail!(Unreachable::Gone(message));
         }
         bail!(message)
+    }
+
+    async fn connect(&self, last: Option<Connection>) -> Result<Connection> {
+        if let Some(last) = last
+            && let Some(open) = last.reuse().await
+        {
+            return Ok(open);
+        }
+        let socket =
+            socket::connect(&self.socket).map_err(|error| match socket::is_deserted(&error) {
+                true => Unreachable::Absent(self.socket.clone()),
+                false => Unreachable::Barred(self.socket.clone(), error),
+            })?;
+        socket.set_nonblocking(true)?;
+        let stream = tokio::net::UnixStream::from_std(socket.try_clone()?)?;
+        Ok(Connection { http: HttpConnection::open(stream).await?, socket })
     }
 }

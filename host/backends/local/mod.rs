@@ -103,7 +103,7 @@ pub fn run(config: Config, own: LocalConfig, settings: Vec<Setting>) -> Result<(
         let (common, swapper) = (running.services.clone(), running.services.swapper.clone());
         monitor.refresh().await.context("the NVIDIA driver does not answer; check `nvidia-smi`")?;
         // Jobs must be scheduled even if serving or the shadow cannot go on.
-        let local = Arc::new(LocalServices { common: common.clone(), config: own, plane: handle, server, monitor, retention });
+        let local = Arc::new(LocalServices { common: common.clone(), config: own, plane: handle, server, monitor, retention, last_submitter: Default::default() });
         if let Err(error) = local.restore_services(contents.services).await {
             tracing::error!("serving is impaired: {error:#}");
         }

@@ -15,6 +15,8 @@ use crate::model::{CallRecord, Ejection, Identity};
 const QUEUE: usize = 16_384;
 /// The queue is also full once policies' queries and answers take this much of it.
 const QUEUE_BYTES: usize = 64 << 20;
+/// How long the thread lets calls gather, so that the scheduler need not wake it for each.
+const LINGER: Duration = Duration::from_millis(5);
 /// A segment is full once its calls, the first aside, take `1 / PARTS` of the journal's limit.
 const PARTS: u64 = 8;
 /// An upper bound on the bytes that a frame takes besides its content.
@@ -162,9 +164,7 @@ impl Journal {
 
 impl WriterThread {
     fn run(mut self, inbox: &Receiver<Message>) {
-        while let Ok(message) =
-            inbox.try_recv().inspect_err(|_| self.flush()).or_else(|_| inbox.recv())
-        {
+        while let Some(message) = inbox.try_recv().ok().or_else(|| self.rest(inbox)) {
             match message {
                 Message::Begin(header, component) => {
                     self.set_state(State::Awaiting(header, component))
@@ -179,6 +179,13 @@ impl WriterThread {
                 }
             }
         }
+    }
+
+    /// Writes out what is buffered, and waits for the next message.
+    fn rest(&mut self, inbox: &Receiver<Message>) -> Option<Message> {
+        self.flush();
+        std::thread::sleep(LINGER);
+        inbox.recv().ok()
     }
 
     fn write(&mut self, entry: &Entry) -> io::Result<()> {

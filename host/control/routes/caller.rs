@@ -11,7 +11,7 @@ use super::{Failure, Services};
 use crate::control::account::Account;
 use crate::model::JobId;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Caller {
     pub uid: u32,
     gid: u32,

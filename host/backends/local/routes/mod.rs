@@ -10,11 +10,13 @@ mod replicas;
 mod reruns;
 mod services;
 mod submission;
+mod submitter;
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::{get, post};
+use submitter::LastSubmitter;
 
 use super::backend::Handle;
 use super::config::LocalConfig;
@@ -32,6 +34,7 @@ pub struct LocalServices {
     pub server: Arc<Server>,
     pub monitor: Monitor,
     pub retention: Retention,
+    pub last_submitter: LastSubmitter,
 }
 
 type Shared = axum::extract::State<Arc<LocalServices>>;

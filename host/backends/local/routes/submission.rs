@@ -8,6 +8,7 @@ use axum::{Extension, Json};
 use itertools::Itertools;
 use nix::sys::signal::Signal;
 
+use super::submitter::Submitter;
 use super::{LocalServices, Shared, reruns};
 use crate::api::{MAX_ARRAY, Receipt, Submission};
 use crate::backends::local::admission::{Batch, SubmitError};
@@ -16,7 +17,6 @@ use crate::backends::local::slurm_variables;
 use crate::control::config::Config;
 use crate::control::failure::{Failure, parse};
 use crate::control::mailbox::ShuttingDown;
-use crate::control::membership::tenant_of;
 use crate::control::record::{ArrayPlace, Numbering, Record};
 use crate::control::routes::{Answer, Caller};
 use crate::model::text::{one_line, suggest};
@@ -62,14 +62,8 @@ pub(super) async fn prepare(
             "you may not submit urgent jobs; `urgent_users` in the daemon's configuration says who may",
         ));
     }
-    let (asked, listed) = (submission.tenant.clone(), config.clone());
-    let (groups, account, tenant) = caller
-        .look_up(move |account| {
-            let tenant = tenant_of(&account, asked.as_deref(), &listed.tenants);
-            (account.group_names(), account, tenant)
-        })
-        .await?;
-    let tenant = tenant.map_err(Failure::forbidden)?;
+    let Submitter { account, groups, tenant } =
+        services.last_submitter.look_up(caller, submission.tenant.clone(), config.clone()).await?;
     let request = request(&submission, &account.name, &tenant, (&config, &services.config.get()))
         .map_err(Failure::invalid)?;
     let priority_class = match &submission.priority_class {
