@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{AccessFlags, Group, User, access, geteuid};
@@ -35,9 +35,8 @@ pub fn run_checks(
         );
     }
     diagnostics.record("policies", policies(config));
-    match config.state_dir.clone().map_or_else(paths::state_dir, Ok) {
-        Ok(path) => state_dir(&path, diagnostics),
-        Err(error) => diagnostics.problem("state", format!("{error:#}")),
+    if let Some(existing) = state_dir(config, diagnostics) {
+        checkpoints(&existing, diagnostics);
     }
     if !is_running {
         diagnostics.record("socket", socket(config));
@@ -75,20 +74,21 @@ pub fn policies(config: &Config) -> Result<String> {
     Ok(format!("`{name}`, the one to begin with, loads"))
 }
 
-fn state_dir(path: &Path, diagnostics: &mut Diagnostics) {
-    let shown = path.display();
-    let free = || {
-        let existing = writable(path, "state_dir")?;
+/// Returns the state directory or its nearest existing ancestor, if it can be used.
+pub fn state_dir(config: &Config, diagnostics: &mut Diagnostics) -> Option<PathBuf> {
+    let find = || {
+        let path = config.state_dir.clone().map_or_else(paths::state_dir, Ok)?;
+        let existing = writable(&path, "state_dir")?;
         if path.exists() {
-            check_trusted(path)?;
+            check_trusted(&path)?;
         }
         let disk = nix::sys::statvfs::statvfs(&existing)?;
-        anyhow::Ok((existing, Mib::from_bytes(disk.blocks_available() * disk.fragment_size())))
+        let free = Mib::from_bytes(disk.blocks_available() * disk.fragment_size());
+        anyhow::Ok((path, existing, free))
     };
-    let (existing, free) = match free() {
-        Ok(found) => found,
-        Err(error) => return diagnostics.problem("state", format!("{error:#}")),
-    };
+    let (path, existing, free) =
+        find().inspect_err(|error| diagnostics.problem("state", format!("{error:#}"))).ok()?;
+    let shown = path.display();
     match free < LITTLE_SPACE {
         true => diagnostics.warning(
             "state",
@@ -98,6 +98,10 @@ fn state_dir(path: &Path, diagnostics: &mut Diagnostics) {
             diagnostics.ok("state", format!("{shown} can be used, with {} GiB free", free.0 >> 10))
         }
     }
+    Some(existing)
+}
+
+fn checkpoints(existing: &Path, diagnostics: &mut Diagnostics) {
     let is_closed = |step: &&Path| step.metadata().is_ok_and(|found| found.mode() & 0o001 == 0);
     if let Some(closed) = existing.ancestors().find(is_closed).filter(|_| geteuid().is_root()) {
         diagnostics.warning(
@@ -117,7 +121,7 @@ fn socket(config: &Config) -> Result<String> {
 }
 
 /// Checks that `path` can be written, and returns it or its nearest existing ancestor.
-fn writable(path: &Path, key: &str) -> Result<std::path::PathBuf> {
+fn writable(path: &Path, key: &str) -> Result<PathBuf> {
     let path = std::env::current_dir().unwrap_or_default().join(path);
     let existing = path.ancestors().find(|step| step.exists()).unwrap_or(&path);
     ensure!(existing.is_dir(), "{} is not a directory; set another `{key}`", existing.display());

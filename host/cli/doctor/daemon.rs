@@ -29,6 +29,12 @@ impl DaemonStatus {
         self.about.uid == nix::unistd::geteuid().as_raw()
     }
 
+    pub fn check_policies(&self, diagnostics: &mut Diagnostics) {
+        for status in [&self.policy].into_iter().chain(self.policy.serving.as_deref()) {
+            active_policy(status, self.cluster.now_s, diagnostics);
+        }
+    }
+
     /// Overrides `config` with the daemon's command-line flags, as far as its API reveals them.
     pub fn add_flags_to(&self, config: &mut Config, local: &mut LocalConfig) {
         let gpus = &self.cluster.gpus;
@@ -53,16 +59,36 @@ pub fn ask(socket: PathBuf) -> Result<DaemonStatus> {
     answered.recv_timeout(ANSWER_TIME).ok().context(silent)?
 }
 
+/// Checks the daemon of one machine.
 pub fn run_checks(running: Result<DaemonStatus>, diagnostics: &mut Diagnostics) {
-    let DaemonStatus { about, cluster, policy } = match running {
+    let Some(running) = check_answer(running, diagnostics) else { return };
+    unit(running.about.pid, diagnostics);
+    gpus(&running.cluster.gpus, diagnostics);
+    if let api::Nodes::One(node) = &running.cluster.nodes {
+        let why = node.unfenced_because.as_deref().unwrap_or("this daemon is too old; restart it");
+        super::machine::fence(Some(why).filter(|_| !node.fenced), diagnostics);
+    }
+    running.check_policies(diagnostics);
+}
+
+/// Says whether a daemon of any back end runs, and returns its status if so.
+pub fn check_answer(
+    running: Result<DaemonStatus>,
+    diagnostics: &mut Diagnostics,
+) -> Option<DaemonStatus> {
+    let running = match running {
         Ok(running) => running,
         // A missing daemon is only a warning, since users check a machine before the first start.
         Err(error) if matches!(error.downcast_ref(), Some(Unreachable::Absent(_))) => {
-            return diagnostics.warning("daemon", error.to_string());
+            diagnostics.warning("daemon", error.to_string());
+            return None;
         }
-        Err(error) => return diagnostics.problem("daemon", format!("{error:#}")),
+        Err(error) => {
+            diagnostics.problem("daemon", format!("{error:#}"));
+            return None;
+        }
     };
-    let api::Daemon { version, pid, .. } = &about;
+    let api::Daemon { version, pid, dashboard_url, .. } = &running.about;
     match env!("CARGO_PKG_VERSION") {
         own if own == version => {
             diagnostics.ok("daemon", format!("{version} runs as process {pid}"))
@@ -72,16 +98,8 @@ pub fn run_checks(running: Result<DaemonStatus>, diagnostics: &mut Diagnostics) 
             format!("it is {version} and this program is {own}; restart it, which jobs survive"),
         ),
     }
-    about.dashboard_url.iter().for_each(|url| diagnostics.ok("dashboard", url));
-    unit(*pid, diagnostics);
-    gpus(&cluster.gpus, diagnostics);
-    if let api::Nodes::One(node) = &cluster.nodes {
-        let why = node.unfenced_because.as_deref().unwrap_or("this daemon is too old; restart it");
-        super::machine::fence(Some(why).filter(|_| !node.fenced), diagnostics);
-    }
-    for status in [&policy].into_iter().chain(policy.serving.as_deref()) {
-        active_policy(status, cluster.now_s, diagnostics);
-    }
+    dashboard_url.iter().for_each(|url| diagnostics.ok("dashboard", url));
+    Some(running)
 }
 
 fn gpus(gpus: &[api::Gpu], diagnostics: &mut Diagnostics) {

@@ -78,7 +78,9 @@ impl Diagnostics {
 
 pub fn run(options: &Options) -> Result<()> {
     let diagnostics = match options.slurm {
-        true => slurm::run_checks(options.config.as_deref())?,
+        true => {
+            slurm::run_checks(options.config.as_deref(), options.flags.connection.socket.clone())?
+        }
         false => check_this_machine(options),
     };
     options.flags.print(&diagnostics, describe)?;

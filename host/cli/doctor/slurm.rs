@@ -1,14 +1,15 @@
 //! Checks what `hotberth slurm` needs.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{Diagnostics, configuration};
+use super::{Diagnostics, configuration, daemon};
+use crate::api::paths::client_socket;
 use crate::backends::slurm::{Finding, SlurmConfig, examine};
 use crate::control::config::Config;
 
-pub fn run_checks(file: Option<&Path>) -> Result<Diagnostics> {
+pub fn run_checks(file: Option<&Path>, socket: Option<PathBuf>) -> Result<Diagnostics> {
     let mut diagnostics = Diagnostics::default();
     let (config, own): (Config, SlurmConfig) = match file.map(Config::read).transpose() {
         Ok(read) => read.unwrap_or_default(),
@@ -29,6 +30,12 @@ pub fn run_checks(file: Option<&Path>) -> Result<Diagnostics> {
             Finding::Warning(message) => diagnostics.warning(check, message),
             Finding::Problem(message) => diagnostics.problem(check, message),
         }
+    }
+    let running = daemon::ask(socket.or(config.socket.clone()).unwrap_or_else(client_socket));
+    // One that runs has shown that it can use its state directory, which may be another user's.
+    match daemon::check_answer(running, &mut diagnostics) {
+        Some(running) => running.check_policies(&mut diagnostics),
+        None => _ = configuration::state_dir(&config, &mut diagnostics),
     }
     Ok(diagnostics)
 }
