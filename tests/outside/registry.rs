@@ -155,7 +155,10 @@ fn a_wrong_digest_is_refused_and_the_old_policy_stays() {
         "nothing with that digest",
     );
 
-    let layer = registry.blob(registry.document(&pinned)["layers"][0]["digest"].as_str().unwrap());
+    let own_hash = registry.document(&pinned)["layers"][0]["digest"].as_str().unwrap().to_owned();
+    refused(&registry.reference(&format!("@{own_hash}")), "not the component's own hash");
+
+    let layer = registry.blob(&own_hash);
     let mut bytes = fs::read(&layer).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
     fs::write(&layer, &bytes).unwrap();

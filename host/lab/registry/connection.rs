@@ -87,6 +87,10 @@ impl<'a> Connection<'a> {
                     }
                 }
             }
+            // Docker's registry fails like this when it reads a component as a manifest.
+            Error::ServerError { code: 500, .. } if self.reference.is_pinned() => anyhow!(
+                "the registry answered 500; check the digest with `policy inspect`, since it is not the component's own hash"
+            ),
             Error::ServerError { code, message, .. } => {
                 anyhow!("the registry answered {code}: {}", one_line(message.trim(), MESSAGE_CHARS))
             }
