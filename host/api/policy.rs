@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Ejection, Fault, Identity, JobId, Parameter, Span, Time, Warning, World};
+use crate::model::{
+    ChangeKind, Ejection, Fault, Identity, JobId, Parameter, Span, Time, Warning, World,
+};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -87,22 +89,6 @@ pub struct Change {
     pub ejection: Option<Ejection>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ChangeKind {
-    /// The policy was installed when the daemon started, or first served a model.
-    Started,
-    Used,
-    RolledBack,
-    /// The policy's file changed.
-    Reloaded,
-    Promoted,
-    Shadowed,
-    Unshadowed,
-    Refused,
-    Ejected,
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShadowStatus {
     #[serde(flatten)]
@@ -166,7 +152,7 @@ pub struct Move {
     pub job: JobId,
     /// `start`, `restart`, `checkpoint`, `freeze`, `resize` or `throttle`.
     pub action: String,
-    /// The whole of it, such as `start job 4 on GPU 0,1`.
+    /// The whole of it, such as `start job 4 on GPU 0,1`. On a cluster it names the nodes too.
     pub text: String,
     pub reason: String,
 }

@@ -17,8 +17,8 @@ use super::library::{Either, Library, Loaded};
 use super::mailbox::Handle;
 use super::state_dir::StateDir;
 use super::store::StoredPolicy;
-use crate::api::{ChangeKind, Choice, PolicyStatus};
-use crate::model::{Fault, World};
+use crate::api::{Choice, PolicyStatus};
+use crate::model::{ChangeKind, Fault, World};
 use crate::sandbox::{Setting, Source};
 use crate::{api, serving};
 

@@ -53,6 +53,10 @@ impl Shadow {
         &self.present.active
     }
 
+    pub fn cluster(&self) -> &Cluster {
+        &self.present.cluster
+    }
+
     /// Returns the name of the active policy.
     pub fn active_name(&self) -> &str {
         &self.present.active.name

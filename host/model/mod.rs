@@ -43,7 +43,7 @@ pub use job::{
 pub use load::{Load, Stint};
 pub use memory::Mib;
 pub use plan::{Action, Decision, Explanation, Plan, Rejection, Term, Violation};
-pub use policy::{Ejection, Fault, FaultKind, Identity, Parameter, World};
+pub use policy::{ChangeKind, Ejection, Fault, FaultKind, Identity, Parameter, World};
 pub use profile::{Profile, Reads, Usage};
 pub use program::{Input, OsText, Program, Script, variables};
 pub use progress::{Epochs, Milestone, Speed};

@@ -91,3 +91,20 @@ pub struct Ejection {
     /// The name of the policy that took over.
     pub successor: String,
 }
+
+/// What an entry of the policies' history is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    /// The policy was installed when the daemon started, or first served a model.
+    Started,
+    Used,
+    RolledBack,
+    /// The policy's file changed.
+    Reloaded,
+    Promoted,
+    Shadowed,
+    Unshadowed,
+    Refused,
+    Ejected,
+}

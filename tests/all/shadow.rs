@@ -1,7 +1,7 @@
 //! A candidate that hears the live events, and the history of changes.
 
-use hotberth::api::{Change, ChangeKind, Job, ShadowReport, State};
-use hotberth::model::FaultKind;
+use hotberth::api::{Change, Job, ShadowReport, State};
+use hotberth::model::{ChangeKind, FaultKind};
 
 use crate::support::{Daemon, assert_contains, component, fails, until};
 

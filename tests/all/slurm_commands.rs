@@ -108,3 +108,12 @@ fn a_requeued_job_keeps_its_id_and_its_log_and_spares_the_rest_of_its_array() {
     assert_eq!([daemon.read("slurm-1_0.out"), daemon.read("slurm-1_1.out")], ["run \nrun 1\n"; 2]);
     fails(&mut daemon.slurm_shell("scontrol requeue 1_0"), "`hotberth rerun 1`");
 }
+
+#[test]
+fn a_job_that_waits_for_its_arrays_limit_has_slurms_reason() {
+    let daemon = Daemon::with_virtual_gpus(2, "");
+    daemon.write_batch_script("fit.sh", &["-G 1 -a 0-1%1"], "gate go");
+    shell(&daemon, "sbatch fit.sh");
+    daemon.await_state(1, State::Running);
+    assert_eq!(shell(&daemon, "squeue -h -o '%i %r'"), "1_0 None\n1_1 JobArrayTaskLimit");
+}

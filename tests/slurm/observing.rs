@@ -28,7 +28,7 @@ fn observe(cluster: &Cluster) {
     until("the shadow differs", || {
         let report: ShadowReport = cluster.ask("watcher", "policy shadow");
         report.findings.disagreements.iter().any(|it| {
-            it.only_active.iter().any(|own| own.job.to_string() == long)
+            it.only_active.iter().any(|own| own.text.starts_with(&format!("start job {long} on n")))
                 && it.only_shadow.iter().any(|own| own.job.to_string() == short)
         })
     });
@@ -73,7 +73,10 @@ fn compare(cluster: &Cluster) {
 fn any_user_sees_the_cluster_and_what_a_policy_would_do() {
     let cluster = Cluster::start();
     fails(&mut cluster.command("watcher", "hotberth slurm"), "is no operator");
-    assert_contains(&cluster.run("hotberth", "hotberth doctor --slurm"), "may steer");
+    let diagnosis = cluster.run("hotberth", "hotberth doctor --slurm");
+    for part in ["may steer", "no daemon is listening", "can be used"] {
+        assert_contains(&diagnosis, part);
+    }
     observe(&cluster);
 }
 

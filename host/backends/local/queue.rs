@@ -11,7 +11,7 @@ use super::array_limits::ArrayLimits;
 use super::drains::PlannedDrains;
 use super::gate::{Applicant, Demand, Gate, Shortage};
 use super::gpus::Devices;
-use crate::api::{Drain, State};
+use crate::api::{ARRAY_TURN, Drain, State};
 use crate::control::controller::Controller;
 use crate::control::record::{Hold, Progress, Record};
 use crate::engine::Pause;
@@ -274,7 +274,7 @@ impl Queue {
             return Some(format!("waiting for {noun} {}{more} to {verb}", named.join(", ")));
         }
         if let Some(most) = self.array_limits.awaited_limit(record) {
-            return Some(format!("waiting for its turn: its array runs {most} at a time"));
+            return Some(format!("{ARRAY_TURN} {most} at a time"));
         }
         if let Some(job) = self.disk_overruns.get(owner) {
             return Some(format!(

@@ -19,7 +19,6 @@ use sd_notify::NotifyState;
 pub use selection::Selection;
 use tokio::sync::watch;
 
-use crate::api::ChangeKind;
 use crate::control::config::Config;
 use crate::control::controller::{Cause, Controller};
 use crate::control::library::{Library, Trust};
@@ -29,8 +28,8 @@ use crate::control::setup::{Running, Setup};
 use crate::control::storage::Storage;
 use crate::control::store::{Contents, Store, StoredPolicy};
 use crate::control::{DEFAULT_POLICY, dcgm, process};
-use crate::model::World;
 use crate::model::text::is_plain_name;
+use crate::model::{ChangeKind, World};
 use crate::sandbox::Setting;
 
 /// Returns on SIGINT or SIGTERM, with the cluster handed back. `settings` go to the configured policy.

@@ -1,10 +1,10 @@
 //! `hotberth policy history`
 
 use super::{HASH_SHOWN, parameters};
-use crate::api::{Change, ChangeKind};
+use crate::api::Change;
 use crate::cli::output::date;
-use crate::model::World;
 use crate::model::text::table;
+use crate::model::{ChangeKind, World};
 
 pub fn listing(changes: &[Change]) -> String {
     table(["WHEN", "WHO", "WHAT", "POLICY", "DETAILS"], changes.iter().map(row))

@@ -44,8 +44,12 @@ pub fn run(Options { policy, settings, stop, last, flags }: Options) -> Result<(
 
 fn begun(status: &PolicyStatus) -> String {
     let shadow = status.shadow.iter().map(|shadow| one_line(&title(&shadow.policy), 1_000));
+    let promotion = match status.active.source.as_str() {
+        "external" => "",
+        _ => ", and `hotberth policy promote` swaps it in",
+    };
     format!(
-        "The shadow is now {}.\nIts plans are not applied. `hotberth policy shadow` reports on it, and `hotberth policy promote` swaps it in.",
+        "The shadow is now {}.\nIts plans are not applied. `hotberth policy shadow` reports on it{promotion}.",
         shadow.collect::<String>()
     )
 }

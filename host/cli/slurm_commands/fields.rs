@@ -1,6 +1,6 @@
 //! A job's facts, written as Slurm writes them.
 
-use crate::api::{Job, State};
+use crate::api::{ARRAY_TURN, Job, State};
 use crate::backends::local::node::short_host_name;
 use crate::cli::output::date;
 use crate::model::{Span, Time};
@@ -86,6 +86,9 @@ pub fn waiting_reason(job: &Job) -> &'static str {
         _ if job.state != State::Waiting => "None",
         Some(hold) if hold.by_admin => "JobHeldAdmin",
         Some(_) => "JobHeldUser",
+        None if job.reason.as_ref().is_some_and(|it| it.starts_with(ARRAY_TURN)) => {
+            "JobArrayTaskLimit"
+        }
         None if has_dependencies && is_yet_to_be_queued => "Dependency",
         None => "Resources",
     }

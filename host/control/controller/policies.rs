@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::Controller;
 use super::slot::{ActivePolicies, PolicySlot};
-use crate::api::{Change, ChangeKind, PolicyStatus};
+use crate::api::{Change, PolicyStatus};
 use crate::control::library::{Either, Loaded};
 use crate::control::store::{CHANGES_KEPT, StoredPolicy};
 use crate::engine::{Policy, Snapshot, TrainTask, WarmInstance};
-use crate::model::{Ejection, Fault, FaultKind, Identity, JobId, Time, World};
+use crate::model::{ChangeKind, Ejection, Fault, FaultKind, Identity, JobId, Time, World};
 
 /// The kind of a change of policy, and who asked for it.
 #[derive(Clone)]

@@ -6,13 +6,13 @@ use std::sync::mpsc::TrySendError;
 use anyhow::{Context, Result, bail};
 
 use super::{Cause, Controller};
-use crate::api::{Change, ChangeKind, ShadowStatus};
+use crate::api::{Change, ShadowStatus};
 use crate::control::failure::RequestError;
 use crate::control::library::{Either, Loaded};
 use crate::control::shadow::{self, Feed, MAX_LAG, ShadowLog, ShadowWorker};
 use crate::control::store::StoredPolicy;
 use crate::engine::ShadowBatch;
-use crate::model::{Fault, Identity, Time, World};
+use crate::model::{ChangeKind, Fault, Identity, Time, World};
 
 pub(super) struct Shadowing {
     policy: Arc<Loaded>,

@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::listing::shown;
-use crate::api::{self, ChangeKind, PolicyStatus};
+use crate::api::{self, PolicyStatus};
 use crate::control::overview::Overview;
-use crate::model::{Time, World};
+use crate::model::{ChangeKind, Time, World};
 
 #[derive(Serialize)]
 pub struct Policies {

@@ -12,9 +12,9 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use super::overview::Overview;
-use crate::api::{Change, ChangeKind, Serving};
+use crate::api::{Change, Serving};
 use crate::engine::{Effect, News};
-use crate::model::{Outcome, Span, World};
+use crate::model::{ChangeKind, Outcome, Span, World};
 
 const WAIT_BUCKETS_S: [f64; 12] = [
     0.1, 1.0, 10.0, 60.0, 300.0, 900.0, 3_600.0, 10_800.0, 21_600.0, 43_200.0, 86_400.0, 604_800.0,

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
+
 use crate::api::{Disagreement, Findings, Move};
-use crate::engine::Proposal;
-use crate::model::{Action, JobId, Plan, Span, StopMode, Time};
+use crate::engine::{Cluster, Proposal, Shadow};
+use crate::model::{Action, JobId, Plan, Slot, Span, StopMode};
 
 const DISAGREEMENTS_KEPT: usize = 1_000;
 /// The most moves that a disagreement lists for each of the two policies.
@@ -28,14 +30,9 @@ impl Findings {
         (self.decisions, self.agreed, self.placed_differently) = (0, 0, 0);
     }
 
-    pub(super) fn compare(
-        &mut self,
-        now: Time,
-        active: &str,
-        applied: &[Plan],
-        proposal: &Proposal,
-    ) {
-        let (applied, proposed) = (moves(applied), moves(&proposal.valid));
+    pub(super) fn compare(&mut self, shadow: &Shadow, applied: &[Plan], proposal: &Proposal) {
+        let (now, active, cluster) = (shadow.now(), shadow.active_name(), shadow.cluster());
+        let (applied, proposed) = (moves(applied, cluster), moves(&proposal.valid, cluster));
         if applied.is_empty() && proposed.is_empty() && proposal.invalid.is_empty() {
             return;
         }
@@ -97,7 +94,7 @@ fn only_in(these: &Moves, those: &Moves) -> Vec<Move> {
 
 /// Lists the plans' actions by job. Renewals are left out, since leases are a policy's own
 /// bookkeeping.
-fn moves(plans: &[Plan]) -> Moves {
+fn moves(plans: &[Plan], cluster: &Cluster) -> Moves {
     let describe = |action: &Action, reason: &String| {
         let name = match action {
             Action::Start { .. } => "start".into(),
@@ -109,10 +106,24 @@ fn moves(plans: &[Plan]) -> Moves {
             Action::Renew(..) => return None,
         };
         let job = action.job();
-        Some((job, Move { job, action: name, text: action.to_string(), reason: reason.clone() }))
+        Some((job, Move { job, action: name, text: text(action, cluster), reason: reason.clone() }))
     };
     plans
         .iter()
         .flat_map(|plan| plan.actions.iter().filter_map(|action| describe(action, &plan.reason)))
         .collect()
+}
+
+/// On a cluster, the text of a start names its nodes, since each numbers its GPUs from 0.
+fn text(action: &Action, cluster: &Cluster) -> String {
+    let place = |slot: &Slot| match (&cluster.node(slot.node).name, slot.gpus.iter().join(",")) {
+        (node, gpus) if gpus.is_empty() => node.clone(),
+        (node, gpus) => format!("{node} GPU {gpus}"),
+    };
+    match action {
+        Action::Start { job, allocation, .. } if cluster.nodes.len() > 1 => {
+            format!("start job {job} on {}", allocation.iter().map(place).join(" and "))
+        }
+        _ => action.to_string(),
+    }
 }

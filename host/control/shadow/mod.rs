@@ -94,7 +94,7 @@ impl ShadowWorker {
         let took = started.elapsed().into();
         proposal.iter().for_each(|proposal| self.log.open().count_call(proposal, took));
         let proposal = proposal.unwrap_or_default();
-        self.log.open().compare(shadow.now(), shadow.active_name(), applied, &proposal);
+        self.log.open().compare(shadow, applied, &proposal);
         for warning in proposal.warnings {
             let kept = &mut self.log.open().warnings;
             kept.retain(|older| older.kind != warning.kind);

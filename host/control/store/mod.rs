@@ -1,26 +1,28 @@
 //! The database. Whatever a call has written is on disk when it returns.
 
+mod documents;
 mod opening;
 mod usage;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::Result;
+use documents::StoredDrain;
+pub use documents::{StoredChange, StoredPolicy, WeightChange};
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, ValueRef};
 use rusqlite::{Connection, OpenFlags, Params, Row, params};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 pub use usage::Use;
 
 use super::record::Record;
 use crate::api::{Change, Drain};
 use crate::control::account::Account;
-use crate::model::{JobId, Program, Time, World};
-use crate::sandbox::Setting;
+use crate::model::{JobId, Program, Time};
 
 pub const CHANGES_KEPT: usize = 2_000;
 /// Deletes the weights from before the oldest job that is kept, except for each tenant's last.
@@ -52,26 +54,6 @@ static DELETE_PROGRAM: LazyLock<String> = LazyLock::new(|| {
 });
 
 pub struct Store(Connection);
-
-/// How to load a policy again.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct StoredPolicy {
-    pub world: World,
-    pub hash: String,
-    /// The policy's file or `oci://` reference, or `None` for a bundled one.
-    pub path: Option<PathBuf>,
-    pub settings: Vec<Setting>,
-    pub since: Time,
-    pub is_shadow: bool,
-}
-
-/// A change in a tenant's weight.
-#[derive(Serialize, Deserialize)]
-pub struct WeightChange {
-    pub at: Time,
-    pub tenant: String,
-    pub weight: f64,
-}
 
 /// Everything that a daemon needs at its start.
 pub struct Contents {
@@ -130,7 +112,8 @@ impl Store {
 
     fn contents(&self) -> Result<Contents> {
         let mut policies: Vec<StoredPolicy> = self.documents("appointment", "policies")?;
-        let drain = |row: &Row| Ok((row.get(0)?, json(row, 1)?));
+        let drain = |row: &Row| Ok((row.get(0)?, json::<StoredDrain>(row, 1)?.into()));
+        let history: Vec<StoredChange> = self.documents("change", "changes")?;
         let blob = |row: &Row| Ok((row.get(0)?, row.get::<_, Vec<u8>>(1)?.into()));
         let time = |row: &Row| Ok(Time(row.get::<_, i64>(0)? as u64));
         let last_id = "SELECT max(seq) FROM sqlite_sequence WHERE name = 'jobs'";
@@ -139,7 +122,7 @@ impl Store {
             last_id: self.0.query_row(last_id, [], |row| row.get(0))?,
             shadow: policies.pop_if(|last| last.is_shadow),
             policies,
-            history: self.documents("change", "changes")?,
+            history: history.into_iter().map(Change::from).collect(),
             drains: self.all("SELECT name, drain FROM drains", [], drain)?.into_iter().collect(),
             services: self.documents("definition", "services")?,
             weights: self.documents("weighing", "weights")?,
@@ -243,7 +226,7 @@ impl Store {
                 run("INSERT INTO policies VALUES (?1, ?2)", params![rank, Json(policy)])?;
             }
         }
-        for change in changes.history {
+        for change in changes.history.iter().cloned().map(StoredChange::from) {
             run("INSERT INTO changes (change) VALUES (?1)", params![Json(change)])?;
             run(
                 "DELETE FROM changes WHERE id <= last_insert_rowid() - ?1",
@@ -289,6 +272,7 @@ impl Store {
         let transaction = self.0.transaction()?;
         transaction.execute("DELETE FROM drains", [])?;
         for (name, drain) in drains {
+            let drain = StoredDrain::from(drain.clone());
             transaction
                 .execute("INSERT INTO drains VALUES (?1, ?2)", params![name, Json(drain)])?;
         }

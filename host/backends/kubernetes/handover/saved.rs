@@ -10,9 +10,9 @@ use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
 
-use crate::api::Change;
 use crate::backends::kubernetes::objects::{Lineage, Uid};
 use crate::control::record::{Progress, Record};
+use crate::control::store::StoredChange;
 use crate::model::{JobId, Request, SavedLedger, Span, Time};
 use crate::sandbox::Setting;
 
@@ -30,7 +30,7 @@ pub struct Saved {
     pub configured: PolicyChoice,
     pub chosen: Option<PolicyChoice>,
     /// The latest changes of policy, oldest first.
-    pub changes: Vec<Change>,
+    pub changes: Vec<StoredChange>,
     pub accounts: SavedLedger,
     /// Each policy's blob, in hexadecimal.
     pub blobs: BTreeMap<String, String>,

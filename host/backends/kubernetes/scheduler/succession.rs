@@ -61,7 +61,7 @@ impl Scheduler {
             changes: changes
                 .iter()
                 .skip(changes.len().saturating_sub(CHANGES_SAVED))
-                .cloned()
+                .map(|change| change.clone().into())
                 .collect(),
             accounts: records.ledger.save(now),
             blobs: records
@@ -88,7 +88,7 @@ impl Scheduler {
         let count = crate::model::text::count(active.len(), "job");
         active.into_iter().for_each(|job| restore_job(&mut self.state, control, job));
         // A policy reads its blob and the history when it starts, so even the same one starts anew.
-        control.install_policies(policies, &[], changes);
+        control.install_policies(policies, &[], changes.into_iter().map(Into::into).collect());
         tracing::info!(policy = control.engine.identity().name, "{count} taken over");
     }
 }
