@@ -1,6 +1,5 @@
 //! The commands for policy authors, as far as they need no WebAssembly toolchain.
 
-mod conformance;
 mod mistakes;
 mod projects;
 mod reference;

@@ -1,6 +1,5 @@
-//! Serving without a daemon: the core, its policies, the file of services and `hotberth capacity`.
+//! Serving without a daemon: the core, its policies and the file of services.
 
-mod command;
 mod containment;
 mod decisions;
 mod lifecycle;

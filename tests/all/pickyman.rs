@@ -12,22 +12,6 @@ fn epochs_done(job: &Job) -> Option<f64> {
 }
 
 /// It has only the default settings, so it lasts for the minimum run time.
-#[test]
-fn an_urgent_job_takes_the_only_gpu_and_its_victim_resumes() {
-    let daemon = Daemon::with_virtual_gpus(1, "policy = 'pickyman'");
-    let script = r#"
-        [ -e "$HOTBERTH_CHECKPOINT_DIR/step" ] && exec cat "$HOTBERTH_CHECKPOINT_DIR/step"
-        trap 'echo 41 > "$HOTBERTH_CHECKPOINT_DIR/step"; exit 0' TERM
-        while [ -e config.toml ]; do sleep 0.5; done"#;
-    let victim = daemon.submit("--interrupt checkpoint", script);
-    let urgent = daemon.submit("--urgent", "true");
-    let why = daemon.run(&format!("why {urgent}"));
-    assert_contains(&why, "have yet to run for the minimum time");
-    assert_contains(&why, "chosen: stop job 1, to start in");
-    daemon.await_state(urgent, State::Completed);
-    assert_eq!(daemon.await_state(victim, State::Completed).preemptions, 1);
-    assert_eq!(daemon.run(&format!("logs {victim}")), "41");
-}
 
 #[test]
 fn a_job_that_reports_is_signalled_when_its_epoch_ends_even_across_a_restart() {

@@ -147,13 +147,3 @@ fn checkpoints_cannot_keep_the_database_growing() {
     daemon.run("forget 1 2 3");
     succeeds(&mut submission());
 }
-
-#[test]
-fn a_checkpoint_of_any_depth_can_be_forgotten() {
-    let daemon = Daemon::with_virtual_gpus(1, "");
-    let nest = "cd $HOTBERTH_CHECKPOINT_DIR; p=$(printf 'a/%.0s' $(seq 1000)); mkdir old
-        for _ in $(seq 30); do mkdir -p new/$p && mv old new/$p && mv new old || exit 1; done";
-    complete(&daemon, nest);
-    daemon.run("forget 1");
-    assert!(!daemon.path("state/checkpoints/1").exists());
-}

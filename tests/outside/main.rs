@@ -25,6 +25,18 @@ mod data {
 }
 mod guest;
 mod load;
+mod long {
+    mod capacity;
+    mod conformance;
+    mod defaults;
+    mod demo;
+    mod listing;
+    mod manual;
+    mod policies;
+    mod queues;
+    mod service_owners;
+    mod simulator;
+}
 mod overuse;
 mod packages;
 mod packaging;

@@ -11,6 +11,7 @@ mod prometheus;
 mod site;
 mod stub;
 mod terminal;
+mod traffic;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -30,6 +31,7 @@ pub use prometheus::Prometheus;
 pub use site::{HOSTILE, LISTEN, Site};
 pub use stub::Stub;
 pub use terminal::Terminal;
+pub use traffic::Traffic;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_hotberth");
 

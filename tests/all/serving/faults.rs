@@ -3,8 +3,9 @@
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::Traffic;
-use crate::support::{ANY_PORT, Daemon, assert_contains, component, emulated, fails, until};
+use crate::support::{
+    ANY_PORT, Daemon, Traffic, assert_contains, component, emulated, fails, until,
+};
 
 #[test]
 fn a_killed_worker_is_replaced_and_its_requests_are_run_again() {

@@ -3,7 +3,9 @@
 use hotberth::api::{Measured, State};
 use hotberth::model::{DeviceClass, Span};
 
-use crate::support::{ANY_PORT, Daemon, assert_contains, emulated, fails, process_state, until};
+use crate::support::{
+    ANY_PORT, Daemon, Traffic, assert_contains, emulated, fails, process_state, until,
+};
 
 #[test]
 fn services_outlast_the_daemon_and_their_workers_do_not() {
@@ -66,9 +68,7 @@ fn serving_grows_with_its_load_and_shrinks_again() {
         "batch = [1]\nlatency_ms = [30]\nworker = { emulate = true, length = 2 }",
     ));
     let held = || daemon.gpus().iter().filter(|gpu| gpu.serving).count();
-    super::Traffic::during(frontend, &[("model", 1.0)], |_| {
-        until("it has two GPUs", || held() == 2)
-    });
+    Traffic::during(frontend, &[("model", 1.0)], |_| until("it has two GPUs", || held() == 2));
     let job = daemon.submit("--gpus 2", "true");
     daemon.await_state(job, State::Completed);
     assert_eq!(held(), 1);
@@ -109,7 +109,7 @@ fn a_quiet_service_moves_to_a_core_and_back_without_a_failed_request() {
     let job = daemon.submit("--interrupt restart", "gate never");
     daemon.await_state(job, State::Running);
 
-    super::Traffic::during(frontend, &[("model", 1.0)], |_| {
+    Traffic::during(frontend, &[("model", 1.0)], |_| {
         until("it is on the GPU", || is_only_on(DeviceClass::Gpu))
     });
     assert_eq!((daemon.job(job).state, daemon.service("model").tally.dropped), (State::Waiting, 0));

@@ -5,8 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
-use super::Traffic;
-use crate::support::{ANY_PORT, Daemon, assert_contains, emulated, until};
+use crate::support::{ANY_PORT, Daemon, Traffic, assert_contains, emulated, until};
 
 #[test]
 fn services_prefixes_and_queries_are_batched_and_no_answer_is_crossed() {

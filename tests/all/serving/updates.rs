@@ -4,8 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use hotberth::api::State;
 
-use super::Traffic;
-use crate::support::{ANY_PORT, Daemon, Frontend, chat_server, emulated, fails, until};
+use crate::support::{ANY_PORT, Daemon, Frontend, Traffic, chat_server, emulated, fails, until};
 
 /// Fails unless every request to `m` that is sent while `meanwhile` runs is answered whole.
 fn with_chats(frontend: Frontend, meanwhile: impl FnOnce() + Send) {

@@ -4,8 +4,9 @@ use std::os::unix::fs::PermissionsExt;
 
 use hotberth::api::{Share, State};
 
-use super::Traffic;
-use crate::support::{ANY_PORT, Daemon, assert_contains, chat_server, emulated, fails, until};
+use crate::support::{
+    ANY_PORT, Daemon, Traffic, assert_contains, chat_server, emulated, fails, until,
+};
 
 #[test]
 fn a_token_is_for_one_service_and_lasts_until_it_is_revoked() {

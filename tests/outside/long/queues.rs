@@ -302,21 +302,30 @@ fn an_owners_narrow_jobs_do_not_starve_its_wide_one() {
     }
 }
 
+#[test]
+fn lucid_finds_a_job_that_fits_behind_hundreds_that_do_not() {
+    let policies = policies();
+    let lucid = policies.iter().find(|policy| policy.identity().name == "lucid").unwrap();
+    let queue = Queue::on(1, "gpus = 3")
+        .with(1, |_| "0,9000,2".into())
+        .with(300, |job| format!("{},60,2,,,,60", 1 + job))
+        .with(1, |_| "400,5000,1,,,,5000".into())
+        .with(1, |_| "500,60,2,,,,60".into());
+    // One round sets 200 jobs aside, so it takes two to get past 300.
+    assert_eq!(queue.run(lucid, u64::MAX).unwrap().1[301], seconds(500));
+}
+
 fn seconds(seconds: u64) -> Time {
     Time(0) + Span::from_secs(seconds)
 }
 
-/// Checks that ten times the jobs cost every policy at most 15 times the fuel, or the factor that
-/// `exceptions` gives for it.
-fn assert_scales(exceptions: &[(&str, u64)], queue: impl Fn(usize) -> Queue) {
+/// Checks that ten times the jobs cost every policy at most 15 times the fuel.
+fn assert_scales(queue: impl Fn(usize) -> Queue) {
     let jobs = variable("HOTBERTH_QUEUE_JOBS", 3_000) as usize;
     let (few, many) = (queue(jobs / 10), queue(jobs));
     every_policy(&policies_with(&[]), |policy| {
         let (few, many) = (few.run(policy, u64::MAX)?.0, many.run(policy, u64::MAX)?.0);
-        let exception = exceptions.iter().find(|(name, _)| *name == policy.identity().name);
-        (many <= exception.map_or(15, |&(_, factor)| factor) * few)
-            .then_some(())
-            .ok_or(format!("its fuel grew from {few} to {many}"))
+        (many <= 15 * few).then_some(()).ok_or(format!("its fuel grew from {few} to {many}"))
     });
 }
 
@@ -340,30 +349,27 @@ fn mixed(jobs: usize) -> Queue {
 
 #[test]
 fn a_sweep_costs_in_proportion_to_its_length() {
-    assert_scales(&[], sweep);
+    assert_scales(sweep);
 }
 
 #[test]
 fn a_sweep_under_a_limit_costs_in_proportion_to_its_length() {
-    assert_scales(&[], |jobs| sweep(jobs).limited_to(Some(2)));
+    assert_scales(|jobs| sweep(jobs).limited_to(Some(2)));
 }
 
 #[test]
 fn mixed_jobs_cost_in_proportion_to_their_number() {
-    // Only the longer queue fills the 200 jobs that `lucid` looks at.
-    assert_scales(&[("lucid", 60)], mixed);
+    assert_scales(mixed);
 }
 
 #[test]
 fn mixed_jobs_under_a_limit_cost_in_proportion_to_their_number() {
-    // Only the longer queue has starved jobs, for which `astraea` preempts far more.
-    let exceptions = [("lucid", 18), ("astraea", 30), ("pickyman", 16)];
-    assert_scales(&exceptions, |jobs| mixed(jobs).limited_to(Some(4)));
+    assert_scales(|jobs| mixed(jobs).limited_to(Some(4)));
 }
 
 #[test]
 fn running_jobs_without_gpus_cost_in_proportion_to_their_number() {
-    assert_scales(&[], |jobs| {
+    assert_scales(|jobs| {
         Queue::on(1, "gpus = 8\ncpus = 64")
             .with(jobs, |job| format!("0,{},0", 100 + job))
             .with(3, |job| format!("{job},{jobs},{}", [1, 8, 1][job]))
