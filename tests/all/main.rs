@@ -42,7 +42,6 @@ mod preemption;
 mod preflight;
 mod profiling;
 mod reference;
-mod released;
 mod replay;
 mod resources;
 mod restart;

@@ -34,6 +34,7 @@ mod long {
     mod manual;
     mod policies;
     mod queues;
+    mod released;
     mod service_owners;
     mod simulator;
 }

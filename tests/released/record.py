@@ -177,7 +177,7 @@ def main() -> None:
     with daemon("state"):
         make_history()
     until(lambda: (WORK / "state/attempts/4-2.exit").read_text().strip())
-    transient = shutil.ignore_patterns("code", "lock", "progress", "*.sock", "worker-*")
+    transient = shutil.ignore_patterns("attach", "ballast", "code", "lock", "progress", "*.sock", "worker-*")
     for copy in out / "state", WORK / "copy":
         shutil.copytree(WORK / "state", copy, ignore=transient)
     (WORK / "service.toml").write_text(SERVICE + "rate = 10\n")
