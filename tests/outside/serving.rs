@@ -80,7 +80,7 @@ fn llama_cpp_scales_from_zero_by_preempting_training_which_then_resumes() {
     assert_contains(&succeeds(&mut openai(&daemon, "ask")), "Paris");
     assert_eq!(daemon.await_line("resumed"), daemon.await_line("saved"));
     assert_eq!(daemon.await_state(training, State::Running).preemptions, 1);
-    assert!(daemon.service("smollm").replicas.is_empty());
+    daemon.await_replicas("smollm", 0);
 }
 
 #[test]
