@@ -27,12 +27,13 @@ pub struct Client {
 
 struct Connection {
     http: HttpConnection,
-    /// A second handle on its socket. The runtime is still between requests, so it sees no hang-up.
+    /// A second handle on the socket, to check for a hang-up. `http` cannot see one, because the
+    /// runtime does not run between requests.
     socket: UnixStream,
 }
 
 impl Connection {
-    /// Returns `None` if the daemon has closed it, as one does that restarts.
+    /// Returns `None` if the daemon has closed the connection, such as by restarting.
     async fn reuse(self) -> Option<Self> {
         let readable = PollFd::new(self.socket.as_fd(), PollFlags::POLLIN);
         if poll(&mut [readable], PollTimeout::ZERO) != Ok(0) {
